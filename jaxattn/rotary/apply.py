@@ -2,9 +2,14 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxattn.rotary.angles import cos_sin
+from jaxattn.rotary.pairs import Pairing, Pairs
 from jaxattn.rotary.settings import Rotary, pairs_of
+
+_LAYOUT = "queries and keys are [..., tokens, heads, head_dim]"
 
 
 @jax.jit(static_argnames="rotary")
@@ -36,14 +41,52 @@ def apply_rotary(
     if not pairs.count:
         return x
 
-    pair_positions = positions[0][..., None]
+    # From here on, arrays broadcast to [*tokens, heads, pairs, 2].
+    positions = positions[..., None, None, None]
     if rotary.mrope is not None and len(positions) == 3:
-        axes = rotary.mrope.axes(pairs.count)
-        pair_positions = jnp.select([axes == 0, axes == 1, axes == 2], list(positions[..., None]))
-    angles = pair_positions.astype(jnp.float32) * rotary.frequencies(seq_len)
-    amplitude = jnp.asarray(rotary.variant.amplitude(seq_len[..., None]), jnp.float32)
-    cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
-    return pairs.rotate(x, cos[..., None, :], sin[..., None, :])
+        axes = rotary.mrope.axes(pairs.count)[:, None]
+        positions = jnp.where(axes == 0, positions[0], jnp.where(axes == 1, positions[1], positions[2]))
+    else:
+        positions = positions[0]
+    frequencies = rotary.frequencies(seq_len)[..., None, :, None]
+    amplitude = jnp.asarray(rotary.variant.amplitude(seq_len[..., None]), jnp.float32)[..., None, None]
+    # With a position for every channel of every head, XLA finds no shared table to move into a kernel of its own.
+    every_channel = jnp.zeros_like(x[..., :1, None], jnp.int32) + np.zeros((pairs.count, 2), np.int32)
+    cos, sin = cos_sin(every_channel + positions, frequencies)
+    return pairs.rotate(x, amplitude * cos, amplitude * sin)
+
+
+@jax.jit(static_argnames=("pairing", "rotary_dim", "offset"))
+def apply_rotary_tables(
+    x: Float[ArrayLike, "*tokens heads head_dim"],
+    positions: Int[ArrayLike, "..."],
+    cos: Float[ArrayLike, "table_length width"],
+    sin: Float[ArrayLike, "table_length width"],
+    *,
+    pairing: Pairing,
+    rotary_dim: int | None = None,
+    offset: int = 0,
+) -> Float[Array, "*tokens heads head_dim"]:
+    """Rotates queries or keys by the caller's own tables, which have a row for each position.
+
+    A row has an entry for each pair, or one for each channel that rotates, in the channels' order. A position outside
+    the tables gives NaN. The other arguments are those of `apply_rotary` and `Rotary`.
+    """
+    x, cos, sin = _check_heads(x), jnp.asarray(cos, jnp.float32), jnp.asarray(sin, jnp.float32)
+    positions = _check_per_token("positions", jnp.asarray(positions), x.shape[:-2], _LAYOUT)
+    pairs = Pairs.locate(x.shape[-1], rotary_dim, offset, pairing)
+    if cos.shape != sin.shape or cos.shape[1:] not in ((pairs.count,), (2 * pairs.count,)):
+        raise ValueError(
+            f"cos {cos.shape} and sin {sin.shape} must both be [positions, {pairs.count}] or "
+            f"[positions, {2 * pairs.count}] for rotary_dim={2 * pairs.count}; set rotary_dim if fewer channels rotate"
+        )
+    columns = pairs.channels().T - offset if cos.shape[1] > pairs.count else np.indices((pairs.count, 2))[0]
+
+    def look_up(table: Array) -> Array:
+        rows = table.at[positions].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+        return rows[..., None, :][..., columns]
+
+    return pairs.rotate(x, look_up(cos), look_up(sin))
 
 
 @jax.jit(static_argnames="rotary")
@@ -84,7 +127,7 @@ def _positions_by_axis(positions: ArrayLike, tokens: tuple[int, ...], rotary: Ro
     """The positions behind a leading axis: of 3 for M-RoPE's, and of 1 for any others."""
     positions = jnp.atleast_1d(jnp.asarray(positions))
     has_axes = rotary.mrope is not None and positions.ndim == len(tokens) + 1 and len(positions) == 3
-    advice = "queries and keys are [..., tokens, heads, head_dim], and only M-RoPE takes positions [3, ..., tokens]"
+    advice = f"{_LAYOUT}, and only M-RoPE takes positions [3, ..., tokens]"
     positions = _check_per_token("positions", positions, (3, *tokens) if has_axes else tokens, advice)
     return positions if has_axes else positions[None]
 

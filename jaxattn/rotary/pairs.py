@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Literal, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxattn.rotary.checks import check_counts
 
@@ -40,9 +41,29 @@ class Pairs:
         channels = self.offset + np.arange(2 * self.count)
         return channels.reshape(2, self.count) if self.pairing == "half" else channels.reshape(self.count, 2).T
 
-    def rotate(self, x: Array, cos: Array, sin: Array) -> Array:
-        end = self.offset + 2 * self.count
-        part = x[..., self.offset : end].astype(jnp.float32)
-        a, b = jnp.split(part, 2, -1) if self.pairing == "half" else (part[..., ::2], part[..., 1::2])
-        turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], -2 if self.pairing == "half" else -1)
-        return jnp.concatenate([x[..., : self.offset], turned.reshape(part.shape).astype(x.dtype), x[..., end:]], -1)
+    def rotate(
+        self,
+        x: Float[Array, "*heads head_dim"],
+        cos: Float[Array, "*#heads pairs 2"],
+        sin: Float[Array, "*#heads pairs 2"],
+    ) -> Float[Array, "*heads head_dim"]:
+        """Turns each pair of `x` in float32. `cos` and `sin` have an entry for each of a pair's two channels."""
+        before, inside, after = jnp.split(x, [self.offset, self.offset + 2 * self.count], axis=-1)
+        turn = _turn_half_split if self.pairing == "half" else _turn_interleaved
+        # XLA's kernel for a concatenation gives each GPU thread four channels of every piece. With two pieces, a thread
+        # moves 16 bytes of bfloat16, twice as many as in an ordinary loop, and holds whole pairs.
+        pieces = turn(inside.astype(jnp.float32), cos, sin)
+        return jnp.concatenate([before, *(piece.astype(x.dtype) for piece in pieces), after], axis=-1)
+
+
+def _turn_half_split(x: Array, cos: Array, sin: Array) -> list[Array]:
+    a, b = jnp.split(x, 2, axis=-1)
+    return [a * cos[..., 0] - b * sin[..., 0], b * cos[..., 1] + a * sin[..., 1]]
+
+
+def _turn_interleaved(x: Array, cos: Array, sin: Array) -> list[Array]:
+    def turn(pairs: Array, cos: Array, sin: Array) -> Array:
+        return jax.lax.collapse(pairs * cos + jnp.flip(pairs, -1) * np.array([-1, 1], np.float32) * sin, -2)
+
+    pairs = x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2)
+    return list(map(turn, *(jnp.array_split(array, 2, axis=-2) for array in (pairs, cos, sin))))

@@ -25,15 +25,17 @@ class LogN:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LogSteps:
-    """Ministral 3's, known as Llama 4 scaling: `1 + beta * ln(1 + position // trained_length)`."""
+    """`1 + beta * ln(1 + (position + shift) // trained_length)`. Ministral 3 has `shift=0`, and Llama 4 `shift=1`."""
 
     beta: float
     trained_length: int
+    shift: int = 0
 
     def __post_init__(self) -> None:
         check_above(0, beta=self.beta)
         check_counts(1, trained_length=self.trained_length)
+        check_counts(0, shift=self.shift)
 
     def __call__(self, positions: Int[Array, "*tokens"]) -> Float[Array, "*tokens"]:
-        contexts_passed = jnp.maximum(positions, 0) // self.trained_length
+        contexts_passed = jnp.maximum(positions + self.shift, 0) // self.trained_length
         return 1 + self.beta * jnp.log1p(contexts_passed.astype(jnp.float32))

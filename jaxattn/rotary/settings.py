@@ -62,18 +62,23 @@ class Rotary:
         jax.eval_shape(self.frequencies)
 
     @classmethod
-    def from_hf_config(cls, config: Mapping[str, Any], layer_type: str | None = None) -> Self:
+    def from_hf_config(
+        cls, config: Mapping[str, Any], layer_type: str | None = None, *, layer: int | None = None
+    ) -> Self:
         """The rotary embedding of a Hugging Face model.
 
         Args:
             config: The parsed `config.json`.
             layer_type: The layer's entry in the config's `layer_types`, such as `"sliding_attention"`. It is required
-                if the rotation depends on it, and otherwise changes nothing.
+                if the frequencies depend on it. Where only the sliding layers rotate, as in Command R7B, None
+                stands for those.
+            layer: The layer's index. It is required if the config sets the rotation layer by layer, as SmolLM3's
+                does, and it implies `layer_type` if the config lists the types.
 
         Raises:
             ValueError: Naming a rotary type or field that is not understood, or a field that is missing.
         """
-        return cls(**read_hf_config(config, layer_type))
+        return cls(**read_hf_config(config, layer_type, layer))
 
     def frequencies(self, seq_len: Int[ArrayLike, "*rows"] = 1) -> Float[Array, "*rows pairs"]:
         """Each pair's radians per position, in float32, in sequences of `seq_len` tokens."""
