@@ -1,9 +1,12 @@
-"""Ragged layouts: where each row's tokens lie in a packed or padded array."""
+"""Ragged layouts, and the stable two-way partition with its inverse."""
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Shaped
+
+from jaxattn.checks import as_indices
 
 
 class TokenLayout(NamedTuple):
@@ -30,3 +33,83 @@ def token_layout(counts: Int[Array, " batch"], shape: tuple[int, ...]) -> TokenL
         is_real = row < len(counts)
         column = token - row_starts(counts).at[row].get(mode="clip")
     return TokenLayout(jnp.where(is_real, row, 0), jnp.where(is_real, column, 0), is_real)
+
+
+def last_tokens(x: Shaped[Array, " tokens *rest"], counts: Int[Array, " batch"]) -> Shaped[Array, " batch *rest"]:
+    """Each row's last token in the packed `x`; zeros for a row with none."""
+    return _take(x, jnp.where(counts > 0, jnp.cumsum(counts) - 1, -1))
+
+
+def pack(
+    x: Shaped[Array, "batch q_len *rest"], counts: Int[Array, " batch"], tokens: int
+) -> Shaped[Array, " tokens *rest"]:
+    """Lays the first `counts` tokens of each row end to end, then zeros. Check `counts.sum() <= tokens`."""
+    row, column, is_real = token_layout(counts, (tokens,))
+    return _take(x.reshape(-1, *x.shape[2:]), jnp.where(is_real, row * x.shape[1] + column, -1))
+
+
+def unpack(
+    x: Shaped[Array, " tokens *rest"], counts: Int[Array, " batch"], q_len: int
+) -> Shaped[Array, "batch q_len *rest"]:
+    """The inverse of `pack`, padded with zeros."""
+    _, column, is_real = token_layout(counts, (len(counts), q_len))
+    return _take(x, jnp.where(is_real, row_starts(counts)[:, None] + column, -1))
+
+
+def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """`x[indices]`, with zeros where an index is out of range."""
+    if len(x) == 0:
+        return jnp.zeros(indices.shape + x.shape[1:], x.dtype)
+    return x.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def ranks(is_member: Bool[Array, " tokens"]) -> Int[Array, " tokens"]:
+    """Each member's index among the members, and -1 for the others."""
+    return jnp.where(is_member, jnp.cumsum(is_member, dtype=jnp.int32) - 1, -1)
+
+
+class Partition(NamedTuple):
+    """The tokens of class 0 and of class 1, each in their order and then zeros, and whether either did not fit."""
+
+    first: Shaped[Array, " first_capacity *rest"]
+    second: Shaped[Array, " second_capacity *rest"]
+    overflowed: Bool[Array, ""]
+
+
+def partition(
+    x: Shaped[Array, " tokens *rest"], classes: Int[Array, " tokens"], capacities: tuple[int, int] | None = None
+) -> Partition:
+    """Splits tokens into class 0 and class 1, keeping their order. Tokens of any other class are left out.
+
+    `capacities` are the sizes of the two results; by default each can hold every token.
+    """
+    classes = as_indices("classes", jnp.asarray(classes).astype(jnp.int32), tokens=len(x))
+    parts, overflowed = [], jnp.bool_(False)
+    for which, capacity in enumerate(capacities or (len(x), len(x))):
+        rank = ranks(classes == which)
+        empty = jnp.zeros((capacity, *x.shape[1:]), x.dtype)
+        parts.append(empty.at[rank].set(x, mode="drop", wrap_negative_indices=False) if capacity else empty)
+        overflowed |= jnp.any(rank >= capacity)
+    return Partition(parts[0], parts[1], overflowed)
+
+
+def unpartition(
+    first: Shaped[Array, " first_capacity *rest"],
+    second: Shaped[Array, " second_capacity *rest"],
+    classes: Int[Array, " tokens"],
+) -> Shaped[Array, " tokens *rest"]:
+    """The inverse of `partition`, with zeros for the tokens that it left out."""
+    classes = jnp.asarray(classes).astype(jnp.int32)
+    is_first = jnp.expand_dims(classes == 0, range(1, first.ndim))
+    return jnp.where(is_first, _take(first, ranks(classes == 0)), _take(second, ranks(classes == 1)))
+
+
+def classes_from_hybrid_meta(hybrid_meta: Int[Array, "groups 5"], tokens: int) -> Int[Array, " tokens"]:
+    """Each token's stage in FastDeploy's `hybrid_meta`: 0 for prefill, 1 for decode, -1 if no group covers it.
+
+    A stage's groups must lie end to end in that stage's array, in their packed order, as FastDeploy builds them.
+    """
+    stage, _, _, start, end = as_indices("hybrid_meta", hybrid_meta, groups=None, columns=5).T
+    token = jnp.arange(tokens)[:, None]
+    covers = (start <= token) & (token < end)
+    return jnp.where(covers.any(axis=1), stage[covers.argmax(axis=1)], -1)

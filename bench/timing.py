@@ -1,0 +1,49 @@
+"""What the benchmarks share: a timer, the bare-read rate, and the results folder."""
+
+import importlib.metadata
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+RESULTS = Path(os.environ.get("JAXATTN_RESULTS", Path(__file__).parent / "results"))
+
+
+def time_us(call: Callable[[], object], *, repeats: int = 10, samples: int = 5) -> float:
+    """The median time of `call`, which starts device work and returns its result.
+
+    Each sample queues `repeats` calls and waits for the last. The host needs some 50 µs to launch a program, so chain
+    shorter work inside one `jit` and divide.
+    """
+    jax.block_until_ready(call())
+    times = []
+    for _ in range(samples):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            result = call()
+        jax.block_until_ready(result)
+        times.append((time.perf_counter() - start) / repeats)
+    return statistics.median(times) * 1e6
+
+
+def bare_read_bytes_per_us(nbytes: int = 2**32) -> float:
+    """How fast the device sums a large contiguous array: the ceiling for anything that reads memory once."""
+    x = jax.jit(lambda: (jnp.arange(nbytes // 4, dtype=jnp.uint32) * jnp.uint32(2654435761)).reshape(-1, 2**14))()
+    read = jax.jit(lambda x: x.sum(axis=1))
+    return nbytes / time_us(lambda: read(x))
+
+
+def write_results(name: str, results: object) -> Path:
+    """Writes `bench/results/NAME.json`, with the card and the versions."""
+    device = jax.devices()[0]
+    versions = {package: importlib.metadata.version(package) for package in ("jax", "flax")}
+    record = {"card": device.device_kind, "platform": device.client.platform_version, **versions, "results": results}
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    path = RESULTS / f"{name}.json"
+    path.write_text(json.dumps(record, indent=1) + "\n")
+    return path

@@ -1,0 +1,152 @@
+"""Query blocks: the one form in which every implementation gets its work, whether the tokens came padded or packed.
+
+A key has a slot, its place among the pages of its row's table, and a position. They differ once pages are dropped, and
+among the tokens of a tree.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxattn.attention.scoring import NOWHERE, Scoring
+from jaxattn.batch import Batch, dropped_tokens, new_token_counts
+from jaxattn.packing import row_starts, token_layout
+
+
+class Span(NamedTuple):
+    """The slots that some query of a block may see: those of the sink tokens, then `start` up to `end`."""
+
+    start: Int[Array, "*blocks"]
+    end: Int[Array, "*blocks"]
+    dropped: Int[Array, "*blocks"]  # tokens cut out after the sink pages
+
+    def positions(self, slot: jax.Array, has_page: jax.Array, scoring: Scoring, page_size: int) -> jax.Array:
+        """The positions of the keys in these slots; NOWHERE for those to keep out of the sums, as they may be NaN."""
+        is_read = has_page & (slot < self.end)
+        if scoring.sliding_window is None:
+            return jnp.where(is_read, slot, NOWHERE)
+        is_read &= (slot >= self.start) | (slot < scoring.num_sink_tokens)
+        sink_slots = math.ceil(scoring.num_sink_tokens / page_size) * page_size
+        return jnp.where(is_read, jnp.where(slot < sink_slots, slot, slot + self.dropped), NOWHERE)
+
+    def chunks(self, size: int, scoring: Scoring) -> "Chunks":
+        """The runs of `size` slots to visit."""
+        sinks = math.ceil(scoring.num_sink_tokens / size) if scoring.sliding_window else 0
+        skipped = jnp.maximum(self.start // size - sinks, 0)
+        return Chunks((self.end + (size - 1)) // size - skipped, skipped, sinks)
+
+
+class Chunks(NamedTuple):
+    """`total` chunks of a row: the first `sinks`, then the rest after a gap of `skipped`."""
+
+    total: Int[Array, "*blocks"]
+    skipped: Int[Array, "*blocks"]
+    sinks: int
+
+    def nth(self, n: jax.Array) -> jax.Array:
+        return jnp.where(n < self.sinks, n, n + self.skipped) if self.sinks else n + self.skipped
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class QueryBlocks:
+    """Blocks of up to `width` consecutive new tokens of one row. In `bias`, any axis but the last may have size 1."""
+
+    q: Float[Array, "blocks width q_heads head_dim"]
+    positions: Int[Array, "blocks width"]
+    page_table: Int[Array, "blocks max_pages"]
+    span: Span
+    dot_offset: Float[Array, "blocks width q_heads"] | None
+    bias: Float[Array, "blocks width q_heads keys"] | None
+    # Under a tree: the slot of the row's first new token, and where each query finds each new token.
+    tree_start: Int[Array, " blocks"] | None
+    tree_positions: Int[Array, "blocks width q_len"] | None
+
+
+type Unblock = Callable[[jax.Array, float], jax.Array]
+"""Takes `[blocks, width, ...]` back to the caller's token axes, with the given value for padding."""
+
+
+def into_blocks(
+    q: jax.Array,
+    dot_offset: jax.Array | None,
+    bias: jax.Array | None,
+    batch: Batch,
+    scoring: Scoring,
+    page_size: int,
+    width: int,
+) -> tuple[QueryBlocks, Unblock]:
+    shape = q.shape[:-2]
+    counts = new_token_counts(batch, shape)
+    row, column, block, unblock = _cut(counts, shape, width)
+    is_real = (column < counts[row, None]) & (batch.lengths[row, None] > 0)
+    past = (jnp.clip(batch.lengths, 0, -NOWHERE) - counts)[row]
+    dropped = dropped_tokens(batch, page_size)[row]
+
+    depth, tree_positions, seen = column, None, counts[row]
+    if batch.tree_mask is not None:
+        mask = batch.tree_mask & (jnp.arange(batch.tree_mask.shape[-1]) < counts[:, None, None])
+        depths = mask.sum(axis=-1, dtype=jnp.int32) - 1
+        depth = depths.at[row[:, None], column].get(mode="clip")
+        sees = mask.at[row[:, None], column].get(mode="clip")
+        tree_positions = jnp.where(sees, (past[:, None] + depths[row])[:, None], NOWHERE)
+    elif scoring.is_causal:
+        seen = jnp.minimum(seen, column[:, -1] + 1)
+    positions = jnp.where(is_real, past[:, None] + depth, NOWHERE)
+
+    capacity = batch.page_table.shape[1] * page_size
+    end = jnp.where(is_real[:, 0], jnp.clip(past + seen - dropped, 0, capacity), 0)
+    start = jnp.zeros_like(end)
+    if scoring.sliding_window is not None:
+        first = jnp.where(is_real, positions, -NOWHERE).min(axis=1)
+        start = jnp.clip(jnp.maximum(scoring.window_start(first), dropped) - dropped, 0, end)
+
+    if bias is not None:
+        bias = bias.swapaxes(1, 2)
+        rows = row[:, None] if bias.shape[0] > 1 else jnp.zeros((1, 1), jnp.int32)
+        bias = bias.at[rows, column if bias.shape[1] > 1 else 0].get(mode="clip")
+    blocks = QueryBlocks(
+        q=block(q),
+        positions=positions,
+        page_table=batch.page_table if shape == column.shape else batch.page_table[row],
+        span=Span(start, end, dropped),
+        dot_offset=None if dot_offset is None else block(dot_offset),
+        bias=bias,
+        tree_start=None if tree_positions is None else past - dropped,
+        tree_positions=tree_positions,
+    )
+    return blocks, unblock
+
+
+def _cut(
+    counts: jax.Array, shape: tuple[int, ...], width: int
+) -> tuple[jax.Array, jax.Array, Callable[[jax.Array], jax.Array], Unblock]:
+    """Each block's row, its tokens' columns in that row, and the functions into blocks and back."""
+    rows = len(counts)
+    if shape == (rows, width):
+        row, column = jnp.indices(shape, jnp.int32)
+        return row[:, 0], column, lambda x: x, lambda x, fill: x
+
+    is_padded = len(shape) == 2
+    blocks = (
+        rows * math.ceil(shape[1] / width) if is_padded else (shape[0] + min(rows, shape[0]) * (width - 1)) // width
+    )
+    per_row = (counts + (width - 1)) // width
+    row, nth, is_used = token_layout(per_row, (blocks,))
+    column = jnp.where(is_used, nth * width, -NOWHERE)[:, None] + jnp.arange(width)
+    source = (row[:, None], column) if is_padded else row_starts(counts)[row, None] + column
+
+    def block(x: jax.Array) -> jax.Array:
+        return x.at[source].get(mode="clip")
+
+    def unblock(x: jax.Array, fill: float) -> jax.Array:
+        token = token_layout(counts, shape)
+        index = jnp.where(token.is_real, row_starts(per_row)[token.row] * width + token.column, -1)
+        return x.reshape(-1, *x.shape[2:]).at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+    return row, column, block, unblock

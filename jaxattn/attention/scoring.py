@@ -1,0 +1,84 @@
+"""Which keys a query sees, and with what logit. The XLA path and the kernels both call these element-wise functions."""
+
+import dataclasses
+import math
+import numbers
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.checks import check_count
+
+NOWHERE = -(2**30)
+"""The position of a padding query, and of a key that is absent or that a tree hides."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """The options of one attention call that are fixed when it is compiled."""
+
+    scale: float
+    is_causal: bool = True
+    sliding_window: int | None = None
+    num_sink_tokens: int = 0
+    logits_soft_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scale, numbers.Real) or not math.isfinite(self.scale):
+            raise ValueError(f"scale={self.scale!r} must be a finite Python number; multiply q by a traced scale")
+        cap = self.logits_soft_cap
+        if cap is not None and not (isinstance(cap, numbers.Real) and 0 < float(cap) < math.inf):
+            raise ValueError(f"logits_soft_cap={cap!r} must be a positive Python number, or None for no cap")
+        check_count("num_sink_tokens", self.num_sink_tokens, minimum=0)
+        if self.sliding_window is not None:
+            check_count("sliding_window", self.sliding_window)
+            if not self.is_causal:
+                raise ValueError(f"sliding_window={self.sliding_window} needs is_causal=True; or mask with bias")
+            if self.sliding_window <= self.num_sink_tokens:
+                raise ValueError(
+                    f"sliding_window={self.sliding_window} must be more than num_sink_tokens={self.num_sink_tokens}, "
+                    "since it counts them and the query's own token"
+                )
+
+    @classmethod
+    def for_heads(cls, head_dim: int, scale: float | None, **options: object) -> Self:
+        return cls(scale=head_dim**-0.5 if scale is None else scale, **options)  # type: ignore[arg-type]
+
+    def window_start(self, query: jax.Array) -> jax.Array:
+        """The first position after the sink tokens that a query at this position sees."""
+        assert self.sliding_window is not None
+        return query - (min(self.sliding_window - self.num_sink_tokens, -NOWHERE) - 1)
+
+    def visible(self, query: jax.Array, key: jax.Array) -> jax.Array:
+        """Whether a query sees a key, given their positions."""
+        visible = (key != NOWHERE) & (key <= query if self.is_causal else query != NOWHERE)
+        if self.sliding_window is not None:
+            in_window = key >= self.window_start(query)
+            visible &= in_window | (key < self.num_sink_tokens) if self.num_sink_tokens else in_window
+        return visible
+
+    def logits(
+        self,
+        dots: jax.Array,
+        query: jax.Array,
+        key: jax.Array,
+        dot_offset: jax.Array | None = None,
+        slope: jax.Array | None = None,
+        bias: jax.Array | None = None,
+    ) -> jax.Array:
+        """Scale, soft cap, biases and mask, in that order. A hidden key gets -inf, whatever NaN its dot holds."""
+        logits = (dots if dot_offset is None else dots + dot_offset) * float(self.scale)
+        if self.logits_soft_cap is not None:
+            logits = _tanh(logits * (1 / float(self.logits_soft_cap))) * float(self.logits_soft_cap)
+        if slope is not None:
+            distance = (query - key).astype(jnp.float32)
+            logits -= slope * (distance if self.is_causal else jnp.abs(distance))
+        if bias is not None:
+            logits += bias
+        return jnp.where(self.visible(query, key), logits, -jnp.inf)
+
+
+def _tanh(x: jax.Array) -> jax.Array:
+    """The GPU's own tanh is off by 5e-4 of the cap, which would be 2% of a probability; this is off by 2e-7."""
+    return 1 - 2 / (1 + jnp.exp(jnp.minimum(2 * x, 30.0)))

@@ -1,0 +1,77 @@
+"""Paged attention in plain JAX, for any device: an online softmax over a few pages at a time."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxattn.attention.blocks import QueryBlocks
+from jaxattn.attention.scoring import NOWHERE, Scoring
+from jaxattn.cache.kv_cache import KVCache, gather_pages
+
+MAX_WIDTH = 128  # query tokens of a block, which share one read of their row's pages
+KEYS_PER_STEP = 256
+
+
+def attend(
+    blocks: QueryBlocks, cache: KVCache, slopes: jax.Array | None, scoring: Scoring, batch_invariant: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The float32 output and log-sum-exp of each block."""
+    shared_bias = blocks.bias[0] if blocks.bias is not None and len(blocks.bias) == 1 else None
+    if shared_bias is not None:
+        blocks = dataclasses.replace(blocks, bias=None)
+
+    def one(block: QueryBlocks) -> tuple[jax.Array, jax.Array]:
+        return _attend_block(block, cache, slopes, block.bias if shared_bias is None else shared_bias, scoring)
+
+    # Taken one by one, a block meets the same shapes in every batch. That suits a CPU too: no row waits for another.
+    if batch_invariant:
+        return lax.map(one, blocks)
+    return lax.platform_dependent(blocks, cpu=lambda x: lax.map(one, x), default=jax.vmap(one))
+
+
+def _attend_block(
+    block: QueryBlocks, cache: KVCache, slopes: jax.Array | None, bias: jax.Array | None, scoring: Scoring
+) -> tuple[jax.Array, jax.Array]:
+    width, q_heads, head_dim = block.q.shape
+    q = block.q.astype(jnp.float32).reshape(width, cache.kv_heads, -1, head_dim)
+    pages_per_step = max(1, KEYS_PER_STEP // cache.page_size)
+    keys_per_step = pages_per_step * cache.page_size
+    chunks = block.span.chunks(keys_per_step, scoring)
+
+    def step(n: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        out, peak, total = state
+        chunk = chunks.nth(n)
+        pages = block.page_table.at[chunk * pages_per_step + jnp.arange(pages_per_step)].get(mode="fill", fill_value=-1)
+        slot = chunk * keys_per_step + jnp.arange(keys_per_step)
+        key = block.span.positions(slot, jnp.repeat(cache._has_page(pages), cache.page_size), scoring, cache.page_size)
+        k, v = gather_pages(cache, pages)
+        v = jnp.where((key != NOWHERE)[:, None, None], v, 0)
+
+        logits = scoring.logits(
+            jnp.einsum("qhgd,khd->qhgk", q, k, precision="highest").reshape(width, q_heads, -1),
+            block.positions[:, None, None],
+            _in_tree(block, slot, key),
+            None if block.dot_offset is None else block.dot_offset[..., None],
+            None if slopes is None else slopes[:, None],
+            None if bias is None else bias.at[..., slot].get(mode="clip"),
+        )
+        new_peak = jnp.maximum(peak, logits.max(axis=-1))
+        decay, p = jnp.exp(peak - new_peak), jnp.exp(logits - new_peak[..., None])
+        mixed = jnp.einsum("qhgk,khd->qhgd", p.reshape(*q.shape[:-1], -1), v, precision="highest")
+        return out * decay[..., None] + mixed.reshape(out.shape), new_peak, total * decay + p.sum(axis=-1)
+
+    zeros = jnp.zeros((width, q_heads), jnp.float32)
+    # A finite first peak keeps -inf minus -inf out of the sums.
+    empty = jnp.zeros(block.q.shape, jnp.float32), zeros + jnp.finfo(jnp.float32).min, zeros
+    out, peak, total = lax.fori_loop(0, chunks.total, step, empty)
+    return jnp.where(total[..., None] == 0, 0, out / total[..., None]), peak + jnp.log(total)
+
+
+def _in_tree(block: QueryBlocks, slot: jax.Array, key: jax.Array) -> jax.Array:
+    """The keys' positions as each query finds them."""
+    if block.tree_start is None or block.tree_positions is None:
+        return key
+    new = slot - block.tree_start
+    return jnp.where((new >= 0) & (key != NOWHERE), block.tree_positions.at[:, None, new].get(mode="clip"), key)

@@ -1,0 +1,189 @@
+"""The paged cache and its storage layout, which is private to the package."""
+
+import dataclasses
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxattn.cache.conditioning import KeyConditioning
+from jaxattn.cache.quantize import Rounding, check_rounding
+from jaxattn.checks import FLOAT_DTYPES, as_indices, check_count, check_dtype, check_shape
+
+TILE = 64  # tokens that a kernel takes at once: the rows of one tensor-core product
+KEY_ALIGNMENT = 32  # channels that one int8 tensor-core product contracts
+SCALE_DTYPE = jnp.float32
+MAX_INDEX = 2**31 - 1
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class KVCache:
+    """One layer's pool of key and value pages. It is a pytree: pass it in, donate it, and take the new one back.
+
+    Its fields are not public. A page is cut into strips of at most one kernel tile, so that each copy is contiguous.
+    Values are stored transposed, because int8 tensor cores can only contract an operand's last axis.
+    """
+
+    _keys: Float[Array, "pages kv_heads strips strip key_width"]
+    _values: Float[Array, "pages kv_heads strips head_dim strip"]
+    _scales: Float[Array, "pages kv_heads strips 2*strip"] | None  # a strip's key scales, then its value scales
+    _overflowed: Int[Array, "1"]  # not bool, which kernels cannot write
+    _conditioning: KeyConditioning | None
+    _rounding: Rounding = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        pages: int,
+        page_size: int = 64,
+        kv_heads: int,
+        head_dim: int,
+        dtype: DTypeLike = jnp.int8,
+        head_axis: str | None = None,
+        key_mean: ArrayLike | None = None,
+        key_scale: ArrayLike | None = None,
+        rounding: Rounding = "even",
+    ) -> Self:
+        """An empty pool.
+
+        Args:
+            pages: Pages in the pool, shared by all rows.
+            page_size: Tokens in a page. The kernels take 16, 32 and multiples of 64.
+            kv_heads: Key and value heads.
+            head_dim: Channels of a head.
+            dtype: int8 or float8_e4m3fn, with a scale per token and head; or bfloat16, float16 or float32.
+            head_axis: The mesh axis that splits the heads. Only None is supported so far.
+            key_mean: With `key_scale`, turns key conditioning on. Both are `[kv_heads, head_dim]`, and
+                `DecoderAttention.init_cache` derives them from the weights.
+            key_scale: See `key_mean`. It must be positive.
+            rounding: Where int8 sends a tie: to the "even" integer, or "away" from zero.
+        """
+        for name, size in {"pages": pages, "page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim}.items():
+            check_count(name, size)
+        check_dtype("the cache", dtype, (jnp.int8, jnp.float8_e4m3fn, *FLOAT_DTYPES))
+        check_rounding(rounding)
+        if pages * page_size * kv_heads > MAX_INDEX:
+            raise ValueError(f"{pages=} × {page_size=} × {kv_heads=} is more than {MAX_INDEX}; use fewer pages")
+        if head_axis is not None:
+            raise NotImplementedError(f"{head_axis=} is not supported yet; call jaxattn inside your own jax.shard_map")
+        strip = TILE if page_size % TILE == 0 else page_size
+        strips = (pages, kv_heads, page_size // strip)
+        return cls(
+            jnp.zeros((*strips, strip, math.ceil(head_dim / KEY_ALIGNMENT) * KEY_ALIGNMENT), dtype),
+            jnp.zeros((*strips, head_dim, strip), dtype),
+            jnp.zeros((*strips, 2 * strip), SCALE_DTYPE) if jnp.dtype(dtype).itemsize == 1 else None,
+            jnp.zeros(1, jnp.int32),
+            _conditioning(key_mean, key_scale, kv_heads, head_dim),
+            rounding,
+        )
+
+    @property
+    def pages(self) -> int:
+        return self._keys.shape[-5]
+
+    @property
+    def page_size(self) -> int:
+        return self._keys.shape[-3] * self._strip
+
+    @property
+    def kv_heads(self) -> int:
+        return self._keys.shape[-4]
+
+    @property
+    def head_dim(self) -> int:
+        return self._values.shape[-2]
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self._keys.dtype
+
+    @property
+    def overflowed(self) -> Bool[Array, ""]:
+        """Whether a token has ever had no page to go to, and so was not written."""
+        return self._overflowed[..., 0] != 0
+
+    @property
+    def _strip(self) -> int:
+        return self._keys.shape[-2]
+
+    def _has_page(self, page: jax.Array) -> jax.Array:
+        return (page >= 0) & (page < self.pages)
+
+    def __repr__(self) -> str:
+        if not hasattr(self._keys, "shape"):  # tree.map can put anything in the leaves
+            return f"KVCache({self._keys!r}, ...)"
+        return (
+            f"KVCache(pages={self.pages}, page_size={self.page_size}, kv_heads={self.kv_heads}, "
+            f"head_dim={self.head_dim}, dtype={self.dtype})"
+        )
+
+
+def _conditioning(
+    mean: ArrayLike | None, scale: ArrayLike | None, kv_heads: int, head_dim: int
+) -> KeyConditioning | None:
+    if mean is None and scale is None:
+        return None
+    if mean is None or scale is None:
+        raise ValueError("key_mean and key_scale go together; pass both or neither")
+    # Copies, since the cache gets donated.
+    mean, scale = jnp.array(mean, jnp.float32), jnp.array(scale, jnp.float32)
+    check_shape("key_mean", mean, kv_heads=kv_heads, head_dim=head_dim)
+    check_shape("key_scale", scale, kv_heads=kv_heads, head_dim=head_dim)
+    return KeyConditioning(mean, scale)
+
+
+def check_cache(cache: object) -> None:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache is a {type(cache).__name__}; make one with KVCache.create or a layer's init_cache")
+
+
+def gather_pages(cache: KVCache, pages: Int[Array, " n"]) -> tuple[jax.Array, jax.Array]:
+    """Stored keys and values of `pages`, float32 `[n * page_size, kv_heads, head_dim]`; zeros for a missing page."""
+
+    def take(pool: jax.Array) -> jax.Array:
+        return pool.at[pages].get(mode="clip", wrap_negative_indices=False).astype(jnp.float32)
+
+    def by_token(x: jax.Array) -> jax.Array:
+        x = jnp.where(cache._has_page(pages)[:, None, None, None, None], x, 0)
+        return jnp.moveaxis(x, 1, 3).reshape(-1, cache.kv_heads, cache.head_dim)
+
+    k, v = take(cache._keys)[..., : cache.head_dim], take(cache._values).mT
+    if cache._scales is not None:
+        k_scale, v_scale = jnp.split(take(cache._scales), 2, axis=-1)
+        k, v = k * k_scale[..., None], v * v_scale[..., None]
+    return by_token(k), by_token(v)
+
+
+def read_kv(
+    cache: KVCache, page_table: Int[ArrayLike, "batch max_pages"]
+) -> tuple[Float[Array, "batch keys kv_heads head_dim"], Float[Array, "batch keys kv_heads head_dim"]]:
+    """Each row's keys and values in float32, `max_pages * page_size` of them, with zeros where it has no page."""
+    check_cache(cache)
+    return _read(cache, as_indices("page_table", page_table, batch=None, max_pages=None))
+
+
+@jax.jit
+def _read(cache: KVCache, page_table: jax.Array) -> tuple[jax.Array, jax.Array]:
+    k, v = jax.vmap(gather_pages, (None, 0))(cache, page_table)
+    if cache._conditioning is not None:
+        has_page = jnp.repeat(cache._has_page(page_table), cache.page_size, axis=1)
+        k = jnp.where(has_page[..., None, None], cache._conditioning.from_stored(k), 0)
+    return k, v
+
+
+def copy_pages(cache: KVCache, sources: Int[ArrayLike, " n"], targets: Int[ArrayLike, " n"]) -> KVCache:
+    """Copies page `sources[i]` over page `targets[i]`. A pair with a -1 in it is skipped."""
+    check_cache(cache)
+    sources = as_indices("sources", sources, n=None)
+    targets = jnp.where(cache._has_page(sources), as_indices("targets", targets, n=len(sources)), -1)
+
+    def copy(pool: jax.Array) -> jax.Array:
+        return pool.at[targets].set(pool.at[sources].get(mode="clip"), mode="drop", wrap_negative_indices=False)
+
+    keys, values, scales = jax.tree.map(copy, (cache._keys, cache._values, cache._scales))
+    return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales)

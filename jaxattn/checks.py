@@ -1,0 +1,53 @@
+"""Checks of shapes and dtypes, made while tracing. Each error names the argument and the way out."""
+
+import numbers
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+FLOAT_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name}={value!r} must be a Python integer of at least {minimum}")
+
+
+def check_dtype(name: str, dtype: DTypeLike, allowed: Iterable[DTypeLike]) -> None:
+    names = [jnp.dtype(x).name for x in allowed]
+    if jnp.dtype(dtype).name not in names:
+        raise ValueError(f"{name} has dtype {jnp.dtype(dtype).name}; use one of {', '.join(names)}")
+
+
+def check_shape(name: str, x: jax.Array, **axes: int | None) -> None:
+    """`x` must have these axes, in order. None stands for any size but 0."""
+    sizes = list(axes.values())
+    if x.ndim != len(axes) or any(
+        n == 0 if size is None else n != size for n, size in zip(x.shape, sizes, strict=True)
+    ):
+        wanted = ", ".join(axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+        raise ValueError(f"{name} has shape {x.shape}; it must be [{wanted}]" + ", and not empty" * (x.size == 0))
+
+
+def as_indices(name: str, x: ArrayLike, **axes: int | None) -> jax.Array:
+    """`x` as int32, checked to hold integers and to have these axes."""
+    x = jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise ValueError(f"{name} has dtype {x.dtype}; use int32")
+    check_shape(name, x, **axes)
+    return x.astype(jnp.int32)
+
+
+def as_broadcastable(name: str, x: ArrayLike, **axes: int) -> jax.Array:
+    """`x` as float32 with as many axes as given, each of that size or of size 1."""
+    x = jnp.asarray(x)
+    if x.dtype == jnp.bool_:
+        raise ValueError(f"{name} has dtype bool; use floats, such as jnp.where(mask, 0.0, -jnp.inf) for a mask")
+    shape = (1,) * (len(axes) - x.ndim) + x.shape
+    if x.ndim > len(axes) or not np.all([n in (1, size) for n, size in zip(shape, axes.values(), strict=True)]):
+        wanted = ", ".join(f"{axis}={size}" for axis, size in axes.items())
+        raise ValueError(f"{name} has shape {x.shape}; it must broadcast to [{wanted}]")
+    return x.astype(jnp.float32).reshape(shape)
