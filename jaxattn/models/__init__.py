@@ -1,0 +1,8 @@
+"""A small Llama-family decoder on `jaxattn.nn.DecoderAttention`, and a loader for its checkpoints."""
+
+from jaxattn.models.config import Config
+from jaxattn.models.decoder import Decoder
+from jaxattn.models.files import CheckpointError
+from jaxattn.models.loading import load, load_tokenizer
+
+__all__ = ["CheckpointError", "Config", "Decoder", "load", "load_tokenizer"]

@@ -1,0 +1,79 @@
+"""Loading a Hugging Face checkpoint's model and tokenizer."""
+
+import dataclasses
+import json
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxattn.models.config import Config
+from jaxattn.models.decoder import Decoder, weight_dtype
+from jaxattn.models.families import config_from_hf, end_tokens_from_hf
+from jaxattn.models.files import Checkpoint, CheckpointError, blaming, require
+from jaxattn.models.weights import fill
+
+
+def load(name_or_folder: str | os.PathLike[str], dtype: DTypeLike = jnp.bfloat16) -> Decoder:
+    """Reads a Llama, Mistral, Qwen2 or Qwen3 checkpoint onto the default device, with weights in `dtype`.
+
+    Args:
+        name_or_folder: A folder with config.json and safetensors weights, or a model's name on the Hugging Face hub.
+        dtype: bfloat16, float16 or float32, whatever the checkpoint's own type is.
+
+    Raises:
+        CheckpointError: If it is missing, damaged or unsupported, does not match its config, or does not fit in memory.
+    """
+    dtype = weight_dtype(dtype)
+    checkpoint = Checkpoint(name_or_folder)
+    with blaming(checkpoint.folder / "config.json", ValueError):
+        config = _read_config(checkpoint)
+        model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
+
+    size_bytes = sum(weight.size for weight in jax.tree.leaves(model)) * dtype.itemsize
+    too_large = f"{checkpoint.name} does not fit in memory: its weights take {size_bytes / 2**30:.1f} GiB in {dtype}"
+    if size_bytes > (limit_bytes := _memory_bytes()):
+        raise CheckpointError(f"{too_large}, and the device has {limit_bytes / 2**30:.1f} GiB")
+    try:
+        fill(model, checkpoint.weight_files(), checkpoint.name)
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+            raise CheckpointError(f"{too_large}, which is more than is free") from error
+        raise
+    return model
+
+
+def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Any:
+    """The checkpoint's tokenizer.json, ready for `encode(text).ids` and `decode(ids)`. It never truncates or pads.
+
+    The result is a `tokenizers.Tokenizer`, or from version 1 of that library a `tokenizers.CompiledTokenizer`.
+    """
+    tokenizers = require("tokenizers")
+    checkpoint = Checkpoint(name_or_folder)
+    # Limits that were saved along with a tokenizer would cut a long prompt without a word.
+    settings = checkpoint.json("tokenizer.json") | {"truncation": None, "padding": None}
+    with blaming(checkpoint.folder / "tokenizer.json", Exception):  # Before version 1, nothing narrower is raised.
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def _read_config(checkpoint: Checkpoint) -> Config:
+    config = config_from_hf(checkpoint.json("config.json"))
+    end_tokens = config.end_tokens
+    if checkpoint.has("generation_config.json"):
+        with blaming(checkpoint.folder / "generation_config.json", ValueError):
+            end_tokens = end_tokens_from_hf(checkpoint.json("generation_config.json")) + end_tokens
+    # An id outside the vocabulary, such as -1 for none, is never generated.
+    end_tokens = tuple(token for token in dict.fromkeys(end_tokens) if 0 <= token < config.vocab_size)
+    return dataclasses.replace(config, end_tokens=end_tokens)
+
+
+def _memory_bytes() -> float:
+    """The default device's memory, or infinity if it is not known. A host that runs out kills the process unasked."""
+    (device,) = jax.device_put(0).devices()
+    if device.platform == "cpu" and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return (device.memory_stats() or {}).get("bytes_limit") or float("inf")

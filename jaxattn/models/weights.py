@@ -1,0 +1,146 @@
+"""Filling a `Decoder` with the tensors of a checkpoint, one parameter at a time."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxattn.models.config import Config
+from jaxattn.models.decoder import Decoder
+from jaxattn.models.files import CheckpointError, blaming, require
+
+_EMBED, _UNEMBED = "model.embed_tokens.weight", "lm_head.weight"
+
+
+class _Source(NamedTuple):
+    """The tensors that make one parameter, each with the shape that the config gives it."""
+
+    shapes: dict[str, tuple[int, ...]]
+    is_linear: bool = False
+    groups: int = 1
+
+
+class _Tensor(NamedTuple):
+    file: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        # Closing the file each time unmaps what was read, so resident memory stays at one tensor.
+        with _opened(self.file) as file:
+            return file.get_tensor(self.name)
+
+
+def fill(model: Decoder, files: list[Path], name: str) -> None:
+    """Puts arrays in place of the shapes in an abstract `model`, once every tensor is known to be as it expects."""
+    tensors = _list_tensors(files)
+    if model.config.tie_embeddings:
+        _drop_tied_copy(tensors, name)
+    parameters = dict(nnx.to_flat_state(nnx.state(model)))
+    sources = {path: _source(path, model.config) for path in parameters}
+    _check(tensors, {tensor: shape for source in sources.values() for tensor, shape in source.shapes.items()}, name)
+    for path, parameter in parameters.items():
+        shapes, is_linear, groups = sources[path]
+        parts = [tensors[tensor].read() for tensor in shapes]
+        # Waiting keeps the host from running ahead of the device with further tensors.
+        parameter.set_value(_join(parts, is_linear, groups, parameter.shape, parameter.dtype).block_until_ready())
+
+
+@jax.jit(static_argnames=("is_linear", "groups", "shape", "dtype"))
+def _join(parts: list[Array], is_linear: bool, groups: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Lays `parts` side by side within each of `groups` runs of columns. PyTorch stores a matrix as [out, in]."""
+    parts = [(part.T if is_linear else part).astype(dtype) for part in parts]
+    return jnp.concatenate([part.reshape(*part.shape[:-1], groups, -1) for part in parts], axis=-1).reshape(shape)
+
+
+def _source(path: tuple[Any, ...], config: Config) -> _Source:
+    features, mlp = config.features, config.mlp_features
+    q, kv = config.q_heads * config.head_dim, config.kv_heads * config.head_dim
+    match path:
+        case ("embed" | "unembed" as table, _):
+            return _Source({_EMBED if table == "embed" else _UNEMBED: (config.vocab_size, features)})
+        case ("norm", _):
+            return _Source({"model.norm.weight": (features,)})
+    _, layer, *_, module, kind = path
+    parts: dict[str, dict[str, tuple[int, ...]]] = {
+        "attention_norm": {"input_layernorm": (features,)},
+        "qkv": {
+            "self_attn.q_proj": (q, features),
+            "self_attn.k_proj": (kv, features),
+            "self_attn.v_proj": (kv, features),
+        },
+        "q_norm": {"self_attn.q_norm": (config.head_dim,)},
+        "k_norm": {"self_attn.k_norm": (config.head_dim,)},
+        "out": {"self_attn.o_proj": (features, q)},
+        "mlp_norm": {"post_attention_layernorm": (features,)},
+        "gate_up": {"mlp.gate_proj": (mlp, features), "mlp.up_proj": (mlp, features)},
+        "down": {"mlp.down_proj": (features, mlp)},
+    }
+    if kind == "bias":
+        shapes = {f"model.layers.{layer}.{part}.bias": shape[:1] for part, shape in parts[module].items()}
+    else:
+        shapes = {f"model.layers.{layer}.{part}.weight": shape for part, shape in parts[module].items()}
+    return _Source(shapes, is_linear=kind == "kernel", groups=config.kv_heads if module == "qkv" else 1)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    safetensors = require("safetensors")
+    try:
+        with blaming(path, OSError), safetensors.safe_open(path, framework="numpy") as file:
+            yield file
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(f"{path} is truncated or not a safetensors file; fetch it again ({error})") from error
+
+
+def _list_tensors(files: list[Path]) -> dict[str, _Tensor]:
+    tensors: dict[str, _Tensor] = {}
+    for path in files:
+        with _opened(path) as file:
+            for name in file.offset_keys():
+                if name in tensors:
+                    raise CheckpointError(f"tensor {name} is in both {tensors[name].file} and {path}")
+                header = file.get_slice(name)
+                tensors[name] = _Tensor(path, name, tuple(header.get_shape()), header.get_dtype())
+    # Older checkpoints store the rotary frequencies, which transformers too works out afresh from the config.
+    return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+
+
+def _drop_tied_copy(tensors: dict[str, _Tensor], name: str) -> None:
+    """A tied table may be stored under either of its names, or under both."""
+    if (unembed := tensors.pop(_UNEMBED, None)) is None:
+        return
+    embed = tensors.setdefault(_EMBED, unembed)
+    if embed is not unembed and (embed.dtype != unembed.dtype or not np.array_equal(embed.read(), unembed.read())):
+        raise CheckpointError(
+            f"{name}: {_UNEMBED} differs from {_EMBED}; set tie_word_embeddings to false in config.json"
+        )
+
+
+def _check(tensors: dict[str, _Tensor], expected: dict[str, tuple[int, ...]], name: str) -> None:
+    if missing := expected.keys() - tensors.keys():
+        raise CheckpointError(f"{name}: the weights lack {_some(missing)}, which config.json calls for")
+    if extra := tensors.keys() - expected.keys():
+        raise CheckpointError(f"{name}: the weights hold {_some(extra)}, which config.json has no place for")
+    for tensor_name, shape in expected.items():
+        tensor = tensors[tensor_name]
+        if tensor.dtype not in ("BF16", "F16", "F32", "F64"):
+            raise CheckpointError(
+                f"{tensor.file}: {tensor.name} is {tensor.dtype}; quantised weights are not supported"
+            )
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{tensor.file}: {tensor.name} has shape {tensor.shape}, but config.json gives {shape}"
+            )
+
+
+def _some(names: set[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -1,0 +1,69 @@
+"""Checkpoints on the hub. No test here opens a connection."""
+
+import shutil
+
+import huggingface_hub.constants
+import pytest
+
+from jaxattn import models
+from tests.models.checkpoints import LLAMA, random_tensors, write_checkpoint
+
+NAME, COMMIT = "someone/tiny", "c" * 40
+
+
+@pytest.fixture
+def snapshot(tmp_path, monkeypatch):
+    """Where an offline client looks for the model `NAME`. The folder does not exist yet."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / "models--someone--tiny"
+    (repository / "snapshots").mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    return repository / "snapshots" / COMMIT
+
+
+def test_a_cached_model_loads_quietly_with_no_network(snapshot, capfd):
+    write_checkpoint(snapshot, LLAMA, random_tensors(LLAMA), shards=2)
+    assert models.load(NAME).vocab_size == 50
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("is_half_cached", [False, True])
+def test_no_network_is_reported_in_one_line(snapshot, is_half_cached):
+    if is_half_cached:
+        (write_checkpoint(snapshot, LLAMA, random_tensors(LLAMA)) / "model.safetensors").unlink()
+    with pytest.raises(models.CheckpointError, match=r"^someone/tiny .* check the network .* or give a folder$"):
+        models.load(NAME)
+
+
+def test_only_the_listed_shards_are_downloaded_and_from_the_same_commit(snapshot, tmp_path, monkeypatch):
+    remote = write_checkpoint(tmp_path / "remote", LLAMA, random_tensors(LLAMA), shards=2)
+    shutil.copytree(remote, snapshot, ignore=shutil.ignore_patterns("*.safetensors"))
+    downloads = []
+
+    def download(name, file, revision):
+        downloads.append((name, file, revision))
+        shutil.copy(remote / file, snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    models.load(NAME)
+    assert downloads == [(NAME, "model-0.safetensors", COMMIT), (NAME, "model-1.safetensors", COMMIT)]
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(snapshot):
+    (write_checkpoint(snapshot, LLAMA | {"model_type": "gpt2"}, {}) / "model.safetensors").unlink()
+    with pytest.raises(models.CheckpointError, match="model_type='gpt2' is not supported"):
+        models.load(NAME)
+
+
+def test_a_failed_download_is_reported_in_one_line(snapshot, monkeypatch):
+    def download(*args, **kwargs):
+        raise OSError("No space left\non device")
+
+    (write_checkpoint(snapshot, LLAMA, {}) / "model.safetensors").unlink()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    with pytest.raises(
+        models.CheckpointError, match="downloading someone/tiny failed: OSError: No space left on device"
+    ):
+        models.load(NAME)
