@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bench.timing import write_results
 from jaxattn import models
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
@@ -71,6 +72,7 @@ def main() -> None:
     ]:
         results[name] = divergence(exact, logprobs(model, tokens, dtype, is_conditioned))
         print("{:32} KL {:.1e} ± {:.0e}   top-1 {:.1%}".format(name, *results[name].values()), flush=True)
+    write_results("quality", {"model": arguments.model, "tokens": len(tokens), "caches": results})
 
 
 if __name__ == "__main__":

@@ -250,7 +250,7 @@ class DecoderAttention(nnx.Module):
         mean, variance = projection_moments(self.qkv.kernel[...], bias, input_gain, input_bias)
         queries, keys, _ = map(Moments, _unfuse(mean), _unfuse(variance))
         if self.q_norm is not None and self.k_norm is not None:
-            q_gain, k_gain = (nnx.state(norm)["scale"][...] for norm in (self.q_norm, self.k_norm))
+            q_gain, k_gain = jax.tree.leaves([self.q_norm, self.k_norm])
             queries, keys = after_rms_norm(queries, q_gain), after_rms_norm(keys, k_gain)
         return key_mean_and_scale(queries, keys, self.rotary)
 
