@@ -5,7 +5,7 @@ Families go by `model_type`, less any `_text` at its end.
 
 from typing import Any
 
-_GEMMA_3 = "gemma3 gemma3n"
+_GEMMA_3 = "gemma3 gemma3n t5gemma2 t5gemma2_decoder"
 _GEMMA_4 = "gemma4 gemma4_unified diffusion_gemma"
 _QWEN_2_VL = "qwen2_vl qwen2_5_vl qwen2_5_omni qwen2_5_omni_talker paddleocr_vl"
 _QWEN_3_VL = "qwen3_vl qwen3_vl_moe qwen3_omni_moe qwen3_omni_moe_talker cosmos3_edge hy_v4_vl"
@@ -29,7 +29,7 @@ _DEFAULTS: list[tuple[str, Any, str]] = [
     ("head_dim", 64, "gpt_oss muse_spark openai_privacy_filter"),
     ("head_dim", 128, "afmoe ernie4_5 glm glm4 helium llama4 minimax_m2 ministral3 qwen3 qwen3_vl seed_oss"),
     ("head_dim", 256, f"gemma gemma2 {_GEMMA_3} {_GEMMA_4} {_QWEN_3_5} qwen3_next"),
-    ("head_dim", 256, "t5_gemma_module t5gemma2 t5gemma2_decoder vaultgemma"),
+    ("head_dim", 256, "t5_gemma_module vaultgemma"),
     ("global_head_dim", 512, _GEMMA_4),
     ("qk_rope_head_dim", 32, "axk2 minicpm3"),
     (
