@@ -1,0 +1,34 @@
+"""The decode step for any model, and the pure functions that it is made of."""
+
+from jaxattn.step.capacity import Capacity
+from jaxattn.step.decode import Emitted, run_steps, step
+from jaxattn.step.drafters import Drafter, DraftHead, DraftModel, Head, PromptLookup
+from jaxattn.step.feed import Model
+from jaxattn.step.request import Request, ThinkingLimit
+from jaxattn.step.sampling import ban, penalize, sample
+from jaxattn.step.state import State
+from jaxattn.step.stopping import Status
+from jaxattn.step.verification import Relaxed, top_p_candidates, verify
+
+__all__ = [
+    "Capacity",
+    "DraftHead",
+    "DraftModel",
+    "Drafter",
+    "Emitted",
+    "Head",
+    "Model",
+    "PromptLookup",
+    "Relaxed",
+    "Request",
+    "State",
+    "Status",
+    "ThinkingLimit",
+    "ban",
+    "penalize",
+    "run_steps",
+    "sample",
+    "step",
+    "top_p_candidates",
+    "verify",
+]

@@ -1,0 +1,83 @@
+"""The sizes that a step is compiled for."""
+
+import dataclasses
+from collections.abc import Collection
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxattn.step.request import MAX_LENGTH, Request, check_number
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """Every size that shapes the state. Changing one compiles the step again.
+
+    Attributes:
+        batch: Rows, each of which holds one request at a time.
+        max_length: Tokens in a row, with its prompt.
+        pages: Pages in each layer's cache. The default is enough for every row at full length.
+        page_size: Tokens in a page.
+        cache_dtype: How keys and values are stored.
+        prefill_tokens: Prompt tokens that one step takes, beside the decoding rows.
+        max_banned: Banned tokens in a request.
+        max_stop: A request's end tokens, its stop sequences, the tokens in each of those, and the tokens that close
+            its thinking.
+    """
+
+    batch: int
+    max_length: int
+    pages: int | None = None
+    page_size: int = 64
+    cache_dtype: DTypeLike = jnp.int8
+    prefill_tokens: int = 512
+    max_banned: int = 16
+    max_stop: int = 8
+
+    def __post_init__(self) -> None:
+        for name in "batch", "max_length", "page_size", "prefill_tokens", "max_banned", "max_stop":
+            check_number(name, getattr(self, name), 1, MAX_LENGTH, whole=True)
+        if self.pages is not None:
+            check_number("pages", self.pages, 1, 2**31 - 1, whole=True)
+
+    def pages_for(self, tokens: int) -> int:
+        """The pages that `tokens` fill."""
+        return -(-tokens // self.page_size)
+
+    def pool_pages(self, window: int | None) -> int:
+        """Pages in the cache of a layer. With a window, it gets no more than its rows can use."""
+        pages = self.pages or self.batch * self.pages_for(self.max_length)
+        if window is None:
+            return pages
+        # One more for a window that starts inside a page, and one to grow into.
+        return min(pages, self.batch * (self.pages_for(window + self.prefill_tokens) + 2))
+
+    def lookahead(self, window: int | None) -> int:
+        """How many of a row's waiting tokens get their pages at once: all, or with a window, a chunk that fits."""
+        if window is None:
+            return self.max_length
+        room = (self.pool_pages(window) - 1) * self.page_size - window + 2
+        # With no room for a whole window, `check` lets in only requests that fit whole.
+        return min(room, self.prefill_tokens) if room > 0 else self.prefill_tokens
+
+    def pages_needed(self, request: Request, window: int | None) -> int:
+        """The smallest pool in which the request can finish. Its last token is never cached."""
+        whole = self.pages_for(request.max_length - 1)
+        return whole if window is None else min(whole, self.pages_for(window - 1) + 1)
+
+    def check(self, request: Request, windows: Collection[int | None]) -> None:
+        """Refuse a request that can never fit a model whose layers have these windows."""
+        sizes = {
+            "the prompt with max_new_tokens": (request.max_length, "max_length"),
+            "banned_tokens": (len(request.banned_tokens), "max_banned"),
+            "end_tokens, stop_sequences or thinking": (request.max_stop, "max_stop"),
+        }
+        for name, (size, limit) in sizes.items():
+            if size > getattr(self, limit):
+                raise ValueError(f"{name} has {size} entries, but {limit}={getattr(self, limit)}; raise {limit}")
+        for window in set(windows):
+            if (needed := self.pages_needed(request, window)) > self.pool_pages(window):
+                raise ValueError(
+                    f"a prompt of {len(request.prompt)} tokens with max_new_tokens={request.max_new_tokens} needs "
+                    f"{needed} pages of {self.page_size}, but pages={self.pages}; raise pages or ask for fewer tokens"
+                )

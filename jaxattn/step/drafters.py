@@ -1,0 +1,198 @@
+"""Ways to guess a row's next tokens.
+
+A drafter's caches are its own, but they go by the model's page tables and hold the same positions as the model's. So
+forks, windows, preemption and rejected drafts need no bookkeeping here.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxattn.batch import Batch
+from jaxattn.cache import KVCache
+from jaxattn.step.feed import Cached, Feed, Model
+from jaxattn.step.request import check_number
+from jaxattn.step.rows import Rows
+from jaxattn.step.schedule import Pools
+
+MAX_DRAFTS = 15
+
+
+class Memory(NamedTuple):
+    """What a drafter keeps between steps: a cache for each layer, and any arrays whose first axis is the row."""
+
+    caches: list[KVCache]
+    notes: Any
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    """A pytree that guesses tokens. Subclass this to inherit the members of one that keeps nothing."""
+
+    @property
+    def length(self) -> int:
+        """The most drafts for a row in a step. Static."""
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """The sliding window of each layer that has a cache. Static."""
+        return ()
+
+    def init_caches(self, *, pages: int, page_size: int, dtype: DTypeLike) -> list[KVCache]:
+        """The first `Memory.caches`."""
+        return []
+
+    def init_notes(self, batch: int) -> Any:
+        """The first `Memory.notes`."""
+        return None
+
+    def propose(
+        self, memory: Memory, rows: Rows, pools: Pools, counts: Int[Array, " batch"]
+    ) -> tuple[Int[Array, "batch length"], Memory]:
+        """Guess the tokens after each row's last, with -1 for no guess. The first `counts` have pages and are used."""
+
+    def observe(self, memory: Memory, rows: Rows, feed: Feed, hidden: Float[Array, "*tokens features"]) -> Memory:
+        """Learn from a step: what the model was fed, the hidden states that it gave, and the rows afterwards."""
+        return memory
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chain(Drafter):
+    length: int = dataclasses.field(default=4, kw_only=True, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        check_number("length", self.length, 1, MAX_DRAFTS, whole=True)
+
+    def _draft[T](self, rows: Rows, predict: Callable[[T, Array, Array], tuple[T, Array]], carry: T) -> tuple[Array, T]:
+        """Choose tokens one after another as the row itself would, with its penalties and its randomness.
+
+        `predict(carry, tokens, i)` gives the logits for draft i, when `tokens` includes the drafts before it.
+        """
+
+        def choose(row: Rows, logits: Array) -> tuple[Rows, Array]:
+            token = row.draw(row.adjust(logits.astype(jnp.float32), row.length), row.length)
+            return row.with_tokens(token[None])._replace(length=row.length + 1), token
+
+        def draft(state: tuple[Rows, T], i: Array) -> tuple[tuple[Rows, T], Array]:
+            rows, carry = state
+            carry, logits = predict(carry, rows.tokens, i)
+            rows, tokens = jax.vmap(choose)(rows, logits)
+            return (rows, carry), tokens
+
+        (_, carry), drafts = lax.scan(draft, (rows, carry), jnp.arange(self.length))
+        return drafts.T, carry
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PromptLookup(_Chain):
+    """Guesses that the text repeats: it finds the row's last tokens earlier in the row, and copies what came next.
+
+    The longest match wins, up to `ngram` tokens, and then the latest.
+    """
+
+    ngram: int = dataclasses.field(default=3, kw_only=True, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("ngram", self.ngram, 1, 16, whole=True)
+
+    def propose(self, memory: Memory, rows: Rows, pools: Pools, counts: Array) -> tuple[Array, Memory]:
+        return jax.vmap(self._look_up)(rows.tokens, rows.length), memory
+
+    def _look_up(self, tokens: Array, length: Array) -> Array:
+        source, back = jnp.arange(len(tokens)), jnp.arange(1, self.ngram + 1)[:, None]
+        agrees = (source >= back) & (source < length) & (tokens[source - back] == tokens[length - back])
+        matched = jnp.where(agrees, self.ngram, back - 1).min(axis=0)
+        start = jnp.where(matched == matched.max(), source, 0).max()
+        # A copy that runs into the end of the text goes on with its own tokens.
+        return jnp.where(matched.max() > 0, tokens[start + jnp.arange(self.length) % (length - start)], -1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DraftModel(_Chain):
+    """Drafts with a smaller model that has the same tokenizer."""
+
+    model: Model
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return self.model.windows
+
+    def init_caches(self, *, pages: int, page_size: int, dtype: DTypeLike) -> list[KVCache]:
+        return self.model.init_caches(pages=pages, page_size=page_size, dtype=dtype)
+
+    def propose(self, memory: Memory, rows: Rows, pools: Pools, counts: Array) -> tuple[Array, Memory]:
+        def predict(caches: list[KVCache], tokens: Array, i: Array) -> tuple[list[KVCache], Array]:
+            feed = Feed(pools, rows.cached + i, (i < counts).astype(jnp.int32), (len(counts), 1))
+            hidden, caches = feed.run(self.model, tokens, caches)
+            return caches, self.model.logits(hidden[:, 0])
+
+        drafts, caches = self._draft(rows, predict, memory.caches)
+        return drafts, Memory(caches, None)
+
+    def observe(self, memory: Memory, rows: Rows, feed: Feed, hidden: Array) -> Memory:
+        return Memory(feed.run(self.model, rows.tokens, memory.caches)[1], None)
+
+
+class Head(Cached, Protocol):
+    """A multi-token prediction head: from the model's hidden state i and token i + 1, it predicts token i + 2."""
+
+    @property
+    def features(self) -> int:
+        """The width of the hidden states, the model's and its own. Static."""
+
+    def extend(
+        self, tokens: Array, hidden: Array, caches: Sequence[KVCache], batches: Sequence[Batch]
+    ) -> tuple[Array, list[KVCache]]:
+        """Like a model's `extend`, with the float32 hidden state that came before each token."""
+
+    def logits(self, hidden: Array) -> Array:
+        """The logits of the token after next, from its own hidden states in float32."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DraftHead(_Chain):
+    """Drafts with a head that reads the model's hidden states, as in MTP and EAGLE. Later drafts read its own."""
+
+    head: Head
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return self.head.windows
+
+    def init_caches(self, *, pages: int, page_size: int, dtype: DTypeLike) -> list[KVCache]:
+        return self.head.init_caches(pages=pages, page_size=page_size, dtype=dtype)
+
+    def init_notes(self, batch: int) -> Array:
+        """The head's hidden state at each row's last cached position, which predicts the first draft."""
+        return jnp.zeros((batch, 1, self.head.features), jnp.float32)
+
+    def propose(self, memory: Memory, rows: Rows, pools: Pools, counts: Array) -> tuple[Array, Memory]:
+        def predict(memory: Memory, tokens: Array, i: Array) -> tuple[Memory, Array]:
+            is_fed = (i > 0) & (i < counts)
+            feed = Feed(pools, rows.cached + i - 1, is_fed.astype(jnp.int32), (len(counts), 1))
+            hidden, caches = self._extend(feed, tokens, memory.notes, memory.caches)
+            hidden = jnp.where(i > 0, hidden, memory.notes)
+            return Memory(caches, hidden), self.head.logits(hidden[:, 0])
+
+        drafts, drafted = self._draft(rows, predict, memory)
+        return drafts, Memory(drafted.caches, memory.notes)
+
+    def observe(self, memory: Memory, rows: Rows, feed: Feed, hidden: Array) -> Memory:
+        hidden, caches = self._extend(feed, rows.tokens, hidden.astype(jnp.float32), memory.caches)
+        last = feed.select(hidden, rows.cached[:, None] - 1)
+        return Memory(caches, jnp.where(feed.counts[:, None, None] > 0, last, memory.notes))
+
+    def _extend(self, feed: Feed, tokens: Array, hidden: Array, caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
+        following = feed._replace(start=feed.start + 1).gather(tokens)
+        hidden, caches = self.head.extend(following, hidden, caches, feed.batches(self.windows))
+        return hidden.astype(jnp.float32), list(caches)

@@ -1,0 +1,80 @@
+"""What the step asks of a model, and how rows become the model's input."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxattn.batch import Batch
+from jaxattn.cache import KVCache
+from jaxattn.cache.pool import PagePool
+from jaxattn.packing import row_starts, token_layout
+
+
+class Cached(Protocol):
+    """Layers with KV caches."""
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's sliding window. Static."""
+
+    def init_caches(self, *, pages: int, page_size: int, dtype: DTypeLike) -> list[KVCache]:
+        """An empty cache for each layer."""
+
+
+class Model(Cached, Protocol):
+    """Any pytree with these members can be decoded. Tokens come packed, `[tokens]`, or padded, `[batch, q_len]`."""
+
+    @property
+    def vocab_size(self) -> int:
+        """Static."""
+
+    @property
+    def end_tokens(self) -> tuple[int, ...]:
+        """The tokens that end a text, for `generate`. Static."""
+
+    def extend(
+        self, tokens: Int[Array, "*tokens"], caches: Sequence[KVCache], batches: Sequence[Batch]
+    ) -> tuple[Float[Array, "*tokens features"], list[KVCache]]:
+        """Append the tokens to each layer's cache, under that layer's batch, and return their hidden states."""
+
+    def logits(self, hidden: Float[Array, "*tokens features"]) -> Float[Array, "*tokens vocab"]:
+        """The next token's logits."""
+
+
+class Feed(NamedTuple):
+    """One pass of a model: `counts` tokens of each row, from position `start`, packed or padded to `shape`."""
+
+    pools: Sequence[PagePool]
+    start: Int[Array, " batch"]
+    counts: Int[Array, " batch"]
+    shape: tuple[int, ...]
+
+    def gather(self, tokens: Int[Array, "batch max_length"]) -> Int[Array, "*tokens"]:
+        """The fed tokens, out of each row's tokens by position. Padding is token 0."""
+        row, column, is_real = token_layout(self.counts, self.shape)
+        return jnp.where(is_real, tokens[row, self.start[row] + column], 0)
+
+    def batches(self, windows: Sequence[int | None]) -> list[Batch]:
+        """A batch for each layer. Rows with nothing to feed have length 0, so that their pages are not read."""
+        lengths = jnp.where(self.counts > 0, self.start + self.counts, 0)
+        by_window = {pool.window: Batch(pool.page_table, lengths, self.counts) for pool in self.pools}
+        return [by_window[window] for window in windows]
+
+    def select(
+        self, hidden: Float[Array, "*tokens features"], positions: Int[Array, "batch chosen"]
+    ) -> Float[Array, "batch chosen features"]:
+        """The hidden states of each row's tokens at `positions`, or of the nearest that was fed."""
+        columns = jnp.maximum(jnp.minimum(positions - self.start[:, None], self.counts[:, None] - 1), 0)
+        if len(self.shape) == 2:
+            return hidden[jnp.arange(len(columns))[:, None], columns]
+        return hidden[row_starts(self.counts)[:, None] + columns]
+
+    def run(
+        self, model: Model, tokens: Int[Array, "batch max_length"], caches: Sequence[KVCache]
+    ) -> tuple[Float[Array, "*tokens features"], list[KVCache]]:
+        """Extend the model's caches by the fed tokens."""
+        hidden, caches = model.extend(self.gather(tokens), caches, self.batches(model.windows))
+        return hidden, list(caches)

@@ -1,0 +1,99 @@
+"""Who gets pages and tokens in a step, and who is preempted.
+
+Rows are served in the order of their admission. The first in that order may take pages from all the others, and it
+fits the pool alone, so it always advances and every request finishes.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxattn.cache.pool import PagePool
+from jaxattn.step.capacity import Capacity
+from jaxattn.step.rows import Rows
+
+type Pools = tuple[PagePool, ...]
+
+
+def assign_pages(rows: Rows, pools: Pools, capacity: Capacity) -> tuple[Rows, Pools]:
+    """Give rows pages for their waiting tokens, preempting as few of the latest rows as that takes.
+
+    A row that preempting later rows would not help keeps its pages and waits, and loses no work. A preempted row
+    loses its pages, and feeds its tokens again when there is room.
+    """
+    stops = [rows.cached + jnp.minimum(rows.waiting, capacity.lookahead(pool.window)) for pool in pools]
+    wanted = [pool.missing(rows.cached, stop).sum(axis=1) for pool, stop in zip(pools, stops, strict=True)]
+    held = [_held_up_to(rows, pool) for pool in pools]
+
+    # A row starts only if each earlier row can still grow by a page; otherwise it would be preempted at once.
+    will_grow = rows.is_running & (
+        (rows.max_length - 2) // capacity.page_size > (rows.length - 1) // capacity.page_size
+    )
+    spare = jnp.where(rows.is_running & (rows.cached == 0), _sum_before(rows, will_grow), 0)
+    is_short = _any(
+        [h + _sum_before(rows, w) + w + spare > pool.pages for pool, h, w in zip(pools, held, wanted, strict=True)]
+    )
+    is_served = ~is_short & (_sum_before(rows, is_short) == 0)
+    is_preempted = _any(
+        [h + w.sum(where=is_served) > pool.pages for pool, h, w in zip(pools, held, wanted, strict=True)]
+    )
+
+    rows, pools = preempt_rows(rows, pools, is_preempted)
+    stops = [jnp.where(is_served, stop, 0) for stop in stops]
+    return rows, tuple(pool.allocate(rows.cached, stop) for pool, stop in zip(pools, stops, strict=True))
+
+
+def preempt_rows(rows: Rows, pools: Pools, which: Bool[Array, " batch"]) -> tuple[Rows, Pools]:
+    """Take the pages of some rows, which must then feed all their tokens again."""
+    return rows._replace(cached=jnp.where(which, 0, rows.cached)), tuple(pool.free(which) for pool in pools)
+
+
+def assign_tokens(rows: Rows, pools: Pools, *, each: int, shared: int) -> Int[Array, " batch"]:
+    """How many waiting tokens every row feeds: up to `each`, and then what it can get of `shared`."""
+    ready = feedable(rows, pools)
+    more = jnp.maximum(ready - each, 0)
+    return jnp.minimum(ready, each + jnp.maximum(shared - _sum_before(rows, more), 0))
+
+
+def assign_drafts(rows: Rows, pools: Pools, most: int) -> tuple[Int[Array, " batch"], Pools]:
+    """How many drafts each decoding row may add. They get only pages that are left over, and preempt nobody."""
+    is_decoding = (rows.waiting == 1) & (rows.length > rows.prompt_length) & (feedable(rows, pools) == 1)
+    # The model adds a token of its own after the drafts.
+    wanted = jnp.where(
+        is_decoding, jnp.minimum(jnp.minimum(rows.draft_length, most), rows.max_length - rows.length - 1), 0
+    )
+    pools = tuple(pool.allocate(rows.length, rows.length + wanted) for pool in pools)
+    return jnp.minimum(wanted, reach(pools, rows.length) - rows.length), pools
+
+
+def release_pages(rows: Rows, pools: Pools) -> Pools:
+    """Take back the pages of finished rows and of rejected drafts, and those that have left a window."""
+    return tuple(pool.trim(rows.cached, rows.length).free(~rows.is_running) for pool in pools)
+
+
+def feedable(rows: Rows, pools: Pools) -> Int[Array, " batch"]:
+    """How many of each row's waiting tokens have pages."""
+    return jnp.minimum(rows.waiting, reach(pools, rows.cached) - rows.cached)
+
+
+def reach(pools: Pools, start: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    """Each row's first position, from `start` on, that lacks a page in some pool."""
+    return functools.reduce(jnp.minimum, [pool.reach(start) for pool in pools])
+
+
+def _held_up_to(rows: Rows, pool: PagePool) -> Int[Array, " batch"]:
+    """For each row, the pages that would still be in use if every later row were preempted."""
+    nobody = jnp.full(pool.pages, len(rows.rank), jnp.int32)
+    first_owner = nobody.at[pool.page_table].min(rows.rank[:, None], mode="drop", wrap_negative_indices=False)
+    return (first_owner <= rows.rank[:, None]).sum(axis=1)
+
+
+def _sum_before(rows: Rows, values: Array) -> Int[Array, " batch"]:
+    """For each row, the sum over earlier rows. For so few, comparing all pairs takes one kernel and sorting several."""
+    return jnp.where(rows.rank < rows.rank[:, None], values.astype(jnp.int32), 0).sum(axis=1)
+
+
+def _any(conditions: Sequence[Array]) -> Array:
+    return functools.reduce(jnp.logical_or, conditions)

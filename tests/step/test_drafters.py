@@ -1,0 +1,126 @@
+import collections
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxattn.nn import DecoderAttention
+from jaxattn.step import Capacity, DraftHead, DraftModel, PromptLookup, Relaxed, Request
+from jaxattn.step.rows import pack_rows
+from tests.step.chi_squared import p_value
+from tests.step.toys import (
+    NEARLY_TOY,
+    TOY,
+    VOCAB,
+    ToyHead,
+    assert_greedy,
+    log_softmax,
+    mixed_requests,
+    random_prompts,
+    run,
+)
+
+TIGHT = {"pages": 24}
+DRAFTERS = {"model": NEARLY_TOY, "lookup": PromptLookup(length=3), "head": DraftHead(ToyHead(NEARLY_TOY.table))}
+each_drafter = pytest.mark.parametrize("draft", DRAFTERS.values(), ids=DRAFTERS)
+
+
+def acceptance(completions):
+    return sum(c.accepted for c in completions) / sum(c.drafted for c in completions)
+
+
+def texts(completions):
+    return [(completion.tokens, completion.finish_reason) for completion in completions]
+
+
+@each_drafter
+def test_drafts_do_not_change_greedy_output_with_every_option_and_preemption(draft):
+    requests = mixed_requests(0, 60)
+    completions = run(TOY, requests, draft=draft, **TIGHT)
+    assert_greedy(TOY, requests, completions)
+    assert 0 < acceptance(completions) < 1
+
+
+@each_drafter
+def test_drafts_do_not_change_seeded_samples(draft):
+    requests = mixed_requests(1, 20, sampled=True)
+    completions = run(TOY, requests, draft=draft, samples=2, **TIGHT)
+    assert texts(completions) == texts(run(TOY, requests, samples=2, **TIGHT))
+    assert acceptance(completions) > 0
+
+
+@pytest.mark.parametrize("draft", [TOY, DraftHead(ToyHead(TOY.table))], ids=["model", "head"])
+def test_a_drafter_that_knows_the_model_has_every_draft_accepted(draft):
+    """The head knows it only if it gets the right hidden states and its own cache is right."""
+    options = {
+        "max_new_tokens": 40,
+        "temperature": 1.0,
+        "top_p": 0.9,
+        "repetition_penalty": 1.2,
+        "frequency_penalty": 0.1,
+    }
+    requests = [Request(prompt, **options) for prompt in random_prompts(0, [8, 40, 23, 50, 11, 30])]
+    completions = run(TOY, requests, draft=draft, samples=2, **TIGHT)
+    assert acceptance(completions) == 1
+    assert sum(completion.accepted for completion in completions) > 12 * 25
+
+
+@pytest.mark.parametrize(("relaxed", "is_exact"), [(None, True), (Relaxed(), False)], ids=["exact", "relaxed"])
+def test_only_exact_verification_keeps_the_models_distribution(relaxed, is_exact):
+    allowed, prompt, draws = 3, [1, 2], 1500
+    request = Request(prompt, max_new_tokens=4, temperature=4.0, banned_tokens=range(allowed, VOCAB))
+    # Drafts that come from the prompt owe nothing to the model's distribution.
+    completions = run(TOY, [request], draft=DRAFTERS["lookup"], relaxed=relaxed, samples=draws, **TIGHT)
+    observed = collections.Counter(tuple(completion.tokens[:3]) for completion in completions)
+
+    def probability(text):
+        logits = [TOY.reference_logits([*prompt, *text[:i]])[:allowed] / 4 for i in range(3)]
+        return np.exp(sum(log_softmax(x)[token] for x, token in zip(logits, text, strict=True)))
+
+    every = list(itertools.product(range(allowed), repeat=3))
+    p = p_value([observed[text] for text in every], [draws * probability(text) for text in every])
+    assert acceptance(completions) > 0.1
+    assert p > 0.01 if is_exact else p < 1e-9
+
+
+def test_lookup_copies_after_the_longest_and_then_the_latest_match():
+    cases = {
+        (1, 2, 3, 4, 5, 9, 3, 6, 2, 3): [4, 5, 9],
+        (1, 2, 7, 1, 2, 8, 0, 1, 2): [8, 0, 1],
+        (5, 1, 2, 1, 2): [1, 2, 1],
+        (4, 4): [4, 4, 4],
+        (1, 2, 3): [-1, -1, -1],
+        (1,): [-1, -1, -1],
+    }
+    rows = pack_rows(dict(enumerate(map(Request, cases))), Capacity(batch=len(cases), max_length=64))
+    drafts, _ = jax.jit(PromptLookup.propose)(PromptLookup(length=3), None, rows, (), None)
+    assert drafts.tolist() == list(cases.values())
+
+
+@pytest.mark.parametrize("make", [lambda: PromptLookup(length=0), lambda: DraftModel(TOY, length=16)])
+def test_a_draft_length_out_of_range_is_refused(make):
+    with pytest.raises(ValueError, match=r"length=\d+ must be a whole number from 1 to 15"):
+        make()
+
+
+class UntrainedHead(nnx.Module):
+    windows = (None,)
+
+    def __init__(self, model, rngs):
+        self.features, self.embed = model.config.features, model.embed
+        self.mix = nnx.Linear(2 * self.features, self.features, rngs=rngs)
+        self.attention = DecoderAttention(self.features, 2, 1, 64, rotary=model.config.rotary, rngs=rngs)
+
+    def init_caches(self, **sizes):
+        return [self.attention.init_cache(**sizes)]
+
+    def extend(self, tokens, hidden, caches, batches):
+        x = self.mix(jnp.concatenate([self.embed(tokens), hidden], axis=-1))
+        attended, cache = self.attention.extend(x, caches[0], batches[0])
+        return x + attended, [cache]
+
+    def logits(self, hidden):
+        return self.embed.attend(hidden)

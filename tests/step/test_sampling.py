@@ -1,0 +1,83 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxattn.step import ban, penalize, sample
+from tests.step.chi_squared import p_value
+
+VOCAB, DRAWS = 300, 8000
+LOGITS = np.random.default_rng(0).normal(0, 2, VOCAB).astype(np.float32)
+
+
+@jax.jit
+def draw_many(logits, temperature, top_k, top_p):
+    keys = jax.random.split(jax.random.key(0), DRAWS)
+    return jax.vmap(lambda key: sample(key, logits, temperature=temperature, top_k=top_k, top_p=top_p))(keys)
+
+
+def intended(logits, temperature, top_k, top_p):
+    logits = logits.astype(np.float64)
+    p = np.exp((logits - logits.max()) / temperature)
+    if top_k:
+        p[logits < np.sort(logits)[::-1][min(top_k, len(p)) - 1]] = 0
+    p /= p.sum()
+    p[[p[logits > x].sum() >= top_p for x in logits]] = 0
+    return p / p.sum()
+
+
+def test_penalties_give_the_worked_example():
+    history = np.array([0, 0, 1, -1, 5])
+    logits = jax.jit(penalize)(
+        np.float32([2, -1, 0.5, 3, 1]), history, history, repetition=2, frequency=0.1, presence=0.5
+    )
+    np.testing.assert_allclose(np.array(logits) / 0.5, [0.6, -5.2, 1, 6, 2], rtol=1e-6)
+
+
+def test_bans_are_minus_infinity_and_skip_ids_outside_the_vocabulary():
+    assert jax.jit(ban)(np.float32([1, 2, 3]), np.array([1, -1, 3])).tolist() == [1, -np.inf, 3]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"),
+    [(1.0, 0, 1.0), (0.6, 0, 1.0), (2.0, 0, 0.9), (3.0, 0, 0.1), (1.5, 7, 1.0), (2.0, 20, 0.6), (1.0, 1000, 0.8)],
+)
+def test_frequencies_match_the_intended_distribution(temperature, top_k, top_p):
+    observed = np.bincount(draw_many(LOGITS, temperature, top_k, top_p), minlength=VOCAB)
+    expected = DRAWS * intended(LOGITS, temperature, top_k, top_p)
+    assert not observed[expected == 0].any()
+    # The chi-squared test needs five in a cell, so rare tokens join the rarest common one.
+    cells = np.where(expected >= 5, np.arange(VOCAB), np.where(expected >= 5, expected, np.inf).argmin())
+    observed, expected = (np.bincount(cells, x)[np.unique(cells)] for x in (observed, expected))
+    assert p_value(observed, expected) > 1e-3
+
+
+@given(st.integers(0, 99), st.integers(1, 12), st.sampled_from([-50.0, -2.0, 0.0, 50.0]))
+def test_top_k_keeps_ties_and_never_gives_a_banned_token(seed, top_k, shift):
+    rng = np.random.default_rng(seed)
+    logits = np.full(VOCAB, -np.inf, np.float32)
+    logits[rng.choice(VOCAB, 10, replace=False)] = rng.integers(-3, 4, 10) + shift
+    drawn = np.unique(draw_many(logits, 100.0, top_k, 1.0))
+    np.testing.assert_array_equal(drawn, intended(logits, 100.0, top_k, 1.0).nonzero()[0])
+
+
+@pytest.mark.parametrize("options", [(0.0, 0, 1.0), (0.0, 5, 0.5), (1e-30, 0, 1.0), (1.0, 1, 1.0), (1.0, 0, 0.0)])
+def test_the_limits_of_each_option_give_the_best_token(options):
+    assert set(draw_many(LOGITS, *options).tolist()) == {LOGITS.argmax()}
+
+
+@pytest.mark.parametrize("fill", [np.nan, np.inf, -np.inf])
+def test_broken_logits_do_not_hang(fill):
+    assert set(draw_many(np.full(VOCAB, fill, np.float32), 1.0, 5, 0.9).tolist()) <= set(range(VOCAB))
+
+
+def test_with_one_key_similar_distributions_mostly_give_the_same_token():
+    nearby = LOGITS + np.random.default_rng(1).normal(0, 0.1, VOCAB).astype(np.float32)
+    assert np.mean(np.array(draw_many(LOGITS, 1.0, 0, 1.0)) == np.array(draw_many(nearby, 1.0, 0, 1.0))) > 0.9
+
+
+def test_the_vocabulary_is_never_sorted():
+    program = draw_many.lower(LOGITS, 1.0, 5, 0.9).as_text()
+    assert "stablehlo.sort" not in program
+    assert "top_k" not in program

@@ -1,0 +1,195 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxattn import job, models
+from jaxattn.generate import generate
+from jaxattn.rotary import Rotary
+from jaxattn.step import Capacity, PromptLookup, Relaxed, Request, ThinkingLimit
+from tests.step.toys import STATES, TOY, VOCAB, WINDOW, Toy, assert_greedy, mixed_requests, random_prompts, run
+
+CASES = json.loads((Path(__file__).parent / "cases/generate/smollm2-135m.json").read_text())
+ROOMY, TIGHT = {"pages": 128}, {"pages": 24}
+
+
+@pytest.mark.parametrize("pool", [ROOMY, TIGHT], ids=["roomy", "tight"])
+def test_more_requests_than_rows_each_get_what_they_would_alone(pool):
+    requests = mixed_requests(0, 40)
+    completions = run(TOY, requests, **pool)
+    assert_greedy(TOY, requests, completions)
+    assert {completion.finish_reason for completion in completions} == {"end_token", "stop_sequence", "length"}
+
+
+def test_a_windowed_model_runs_on_fewer_pages_than_its_text_fills():
+    toy = Toy(TOY.table, windows=(WINDOW,))
+    requests = [Request(prompt, max_new_tokens=40) for prompt in random_prompts(0, [70, 1, 33, 9])]
+    assert_greedy(toy, requests, run(toy, requests, pages=3))
+
+
+def test_seeded_samples_depend_on_nothing_but_the_request():
+    requests = mixed_requests(1, 12, sampled=True)
+    together = run(TOY, requests, **ROOMY)
+    assert run(TOY, requests[::-1], **TIGHT) == together[::-1]
+    assert run(TOY, requests[3:7], **ROOMY) == together[3:7]
+    reseeded = run(TOY, [dataclasses.replace(request, seed=request.seed + 1) for request in requests], **ROOMY)
+    assert sum(a.tokens != b.tokens for a, b in zip(together, reseeded, strict=True)) > 8
+
+
+@pytest.mark.parametrize("samples", [3, 6])
+def test_samples_differ_but_not_with_the_pool(samples):
+    requests = [Request(prompt, temperature=1.5, max_new_tokens=20) for prompt in random_prompts(2, [1, 33, 9, 60])]
+    completions = run(TOY, requests, samples=samples, **ROOMY)
+    assert len({tuple(completion.tokens) for completion in completions}) == 4 * samples
+    assert completions[::samples] == run(TOY, requests, **ROOMY)
+    assert completions == run(TOY, requests, samples=samples, **TIGHT)
+
+
+def test_every_greedy_sample_continues_its_own_prompt():
+    requests = mixed_requests(3, 9)
+    assert_greedy(TOY, [r for r in requests for _ in range(3)], run(TOY, requests, samples=3, **TIGHT))
+
+
+def test_nan_logits_end_only_their_own_row():
+    toy = Toy(np.where(np.arange(STATES)[:, None] % 40 == 0, np.float32("nan"), TOY.table))
+    requests = mixed_requests(4, 20)
+    completions = run(toy, requests, **TIGHT)
+    assert_greedy(toy, requests, completions)
+    assert 3 < sum(completion.finish_reason == "nan" for completion in completions) < 17
+
+
+def test_updates_come_as_tokens_do():
+    requests, seen = [Request(prompt, max_new_tokens=30) for prompt in random_prompts(0, [5] * 4)], []
+    completions = run(TOY, requests, on_update=lambda i, c: seen.append((i, c.tokens[:], c.finish_reason)), **ROOMY)
+    updates = [(tokens, reason) for index, tokens, reason in seen if index == 2]
+    assert len(updates) > 3
+    assert all(tokens == completions[2].tokens[: len(tokens)] for tokens, _ in updates)
+    assert [reason for _, reason in updates] == [None] * (len(updates) - 1) + ["length"]
+
+
+def test_ten_times_the_requests_take_no_more_tracing_or_memory_and_ten_times_the_visits():
+    def measure(requests):
+        seconds, held = set(), []
+
+        def watch(_, completion):
+            seconds.add(completion.seconds)
+            held.append(sum(array.nbytes for array in jax.live_arrays()))
+
+        run(TOY, requests, on_update=watch)
+        return len(seconds), max(held)
+
+    requests = mixed_requests(5, 16)
+    visits, held = measure(requests)
+    with jax.no_tracing(True):
+        more_visits, more_held = measure(requests * 10)
+    assert more_visits <= 11 * visits
+    assert more_held <= held
+
+
+def test_the_default_pool_shrinks_to_the_memory_but_still_holds_each_request(monkeypatch):
+    requests, capacity = [Request([1] * 50)], Capacity(batch=8, max_length=128, page_size=4)
+    assert job.fit_memory(TOY, None, requests, capacity) == capacity
+    monkeypatch.setattr(job, "CACHE_SHARE", 1e-12)
+    monkeypatch.setattr(job, "HOST_CACHE_BYTES", 1)
+    assert job.fit_memory(TOY, None, requests, capacity).pages == 21
+
+
+def test_options_take_one_value_or_one_for_each_prompt():
+    toy, prompts = Toy(TOY.table, end_tokens=(9,)), [[1], np.array([2, 3])]
+    shared = job.make_requests(toy, prompts, {"seed": 1, "banned_tokens": [4, 5], "stop_sequences": [[6], [7, 8]]})
+    assert shared[1] == Request([2, 3], seed=1, banned_tokens=[4, 5], stop_sequences=[[6], [7, 8]], end_tokens=[9])
+    own = {
+        "seed": np.array([1, 2]),
+        "end_tokens": [None, ()],
+        "banned_tokens": [[4], []],
+        "stop_sequences": [[], [[6]]],
+    }
+    assert job.make_requests(toy, prompts, own) == [
+        Request([1], seed=1, end_tokens=[9], banned_tokens=[4]),
+        Request([2, 3], seed=2, stop_sequences=[[6]]),
+    ]
+
+
+def test_no_prompts_give_no_completions():
+    assert generate(TOY, []) == []
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([[1], []], {}, r"prompts\[1\]: prompt is empty"),
+        ([[1], [2, VOCAB]], {}, rf"prompts\[1\]: prompt holds token {VOCAB}, but"),
+        ([[-1]], {}, "prompt holds token -1"),
+        ([[1.5, 2]], {}, "prompt holds 1.5, which is not a token id"),
+        (["hello"], {}, "prompt='hello' must be a list of token ids"),
+        ([1, 2], {}, "prompt=1 must be a list of token ids"),
+        ("hello", {}, "prompts='hello' must be a list of prompts"),
+        ([[1], [1] * 200], {"pages": 3}, r"prompts\[1\]: a prompt of 200 tokens .* needs 4 pages of 64, but pages=3"),
+        ([[1], [1]], {"temperature": [1.0, -1.0]}, r"prompts\[1\]: temperature=-1.0 must be a number from 0"),
+        ([[1]], {"temperature": float("nan")}, "temperature=nan"),
+        ([[1]], {"temperature": [1.0, 1.0]}, "temperature has 2 values for 1 prompts"),
+        ([[1]], {"top_p": 1.5}, "top_p=1.5"),
+        ([[1]], {"top_k": 2.5}, "top_k=2.5 must be a whole number"),
+        ([[1]], {"seed": -1}, "seed=-1"),
+        ([[1]], {"repetition_penalty": 0}, "repetition_penalty=0"),
+        ([[1]], {"max_new_tokens": 0}, "max_new_tokens=0"),
+        ([[1]], {"max_new_tokens": 10**400}, "max_new_tokens=1000"),
+        ([[1]], {"min_new_tokens": 33}, "min_new_tokens=33 must be a whole number from 0 to 32"),
+        ([[1]], {"end_tokens": [VOCAB]}, "end_tokens holds token"),
+        ([[1]], {"stop_sequences": ["stop"]}, r"stop_sequences\[0\]='stop' must be a list of token ids"),
+        ([[1]], {"stop_sequences": [[1] * 300]}, "at most 256"),
+        ([[1]], {"banned_tokens": range(VOCAB)}, "leaves no token to choose"),
+        ([[1]], {"thinking": ThinkingLimit(max_tokens=1, end_token=VOCAB)}, "thinking holds token"),
+        ([[1]], {"pages": 0}, "pages=0"),
+        ([[1]], {"max_batch": 0}, "max_batch=0"),
+        ([[1]], {"samples": 0}, "samples=0"),
+        ([[1]], {"draft": "small"}, "draft='small' must be a model or a drafter"),
+        ([[1]], {"draft": Toy(TOY.table[:, :5])}, "draft has vocab_size=5"),
+        ([[1]], {"relaxed": Relaxed()}, "draft=None"),
+        ([[1]], {"relaxed": True, "draft": PromptLookup()}, "relaxed=True must be"),
+    ],
+)
+def test_bad_requests_are_refused_by_name(prompts, options, message):
+    with pytest.raises(ValueError, match=message):
+        generate(TOY, prompts, **options)
+
+
+def test_an_unknown_option_lists_the_known_ones():
+    with pytest.raises(TypeError, match=r"topp is not an option.*top_p"):
+        generate(TOY, [[1]], topp=0.5)
+
+
+@pytest.mark.hub
+def test_smollm2_gives_the_tokens_of_transformers_in_any_batch_and_pool():
+    model, cases = models.load(CASES["model"], dtype=jnp.float32), CASES["cases"]
+    prompts, expected = [case["prompt_ids"] for case in cases], [case["continuation_ids"] for case in cases]
+
+    def decode(prompts, **options):
+        return generate(model, prompts, cache_dtype=jnp.float32, end_tokens=(), page_size=16, **options)
+
+    for completion, case in zip(decode(prompts), cases, strict=True):
+        assert completion.tokens == case["continuation_ids"]
+        # Ten times the most that transformers differs from itself without its cache.
+        np.testing.assert_allclose(completion.logprobs, np.array(case["top_logprobs"])[:, 0], atol=1e-3)
+    assert decode(prompts[:1])[0].tokens == expected[0]
+    longest = -(-(max(map(len, prompts)) + 32) // 16)
+    assert [c.tokens for c in decode(prompts + prompts[:2], max_batch=4, pages=longest)] == expected + expected[:2]
+
+
+@pytest.mark.gpu
+def test_a_model_shaped_like_llama_8b_decodes_the_same_prompt_alike_in_every_row():
+    sizes = {"features": 4096, "mlp_features": 14336, "layers": 32, "q_heads": 32, "kv_heads": 8, "head_dim": 128}
+    rotary = Rotary.from_hf_config({"head_dim": 128, "rope_theta": 5e5})
+    model = models.Decoder(models.Config(vocab_size=128256, rotary=rotary, **sizes), rngs=nnx.Rngs(0))
+    prompts = np.random.default_rng(0).integers(128256, size=(2, 100)).tolist()
+    first, other, again, _ = generate(model, prompts * 2, max_new_tokens=40)
+    assert (len(first.tokens), first.finish_reason) == (40, "length")
+    assert all(-np.log(128256) < logprob < 0 for logprob in first.logprobs + other.logprobs)
+    # Rounding may part the two rows later, as the logits of random weights lie close together.
+    assert first.logprobs[0] == pytest.approx(again.logprobs[0], abs=0.1)
+    assert first.tokens != other.tokens
