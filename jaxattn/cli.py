@@ -1,0 +1,236 @@
+"""The `jaxattn` command."""
+
+import argparse
+import io
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn import models
+from jaxattn.attention import choose_implementation
+from jaxattn.beam_search import beam_search
+from jaxattn.cache import KVCache
+from jaxattn.generate import generate
+from jaxattn.job import Completion
+from jaxattn.prompts import load_chat_template, read_prompts
+from jaxattn.step import Drafter, DraftModel, PromptLookup, Request
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FLOAT_DTYPES = ["bfloat16", "float16", "float32"]
+# Options of a request, with their types and help.
+SAMPLING = {
+    "temperature": (float, "0, the default, always takes the best token"),
+    "top_k": (int, "sample from the k likeliest tokens"),
+    "top_p": (float, "sample from the likeliest tokens that add up to p"),
+    "seed": (int, "the same seed gives the same text (default: 0)"),
+    "repetition_penalty": (float, "above 1, discourages tokens of the prompt and the output"),
+    "frequency_penalty": (float, "above 0, discourages a token by its count in the output"),
+    "presence_penalty": (float, "above 0, discourages tokens of the output"),
+    "min_new_tokens": (int, "do not end before this many tokens"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        _generate(_parser().parse_args(argv))
+    except KeyboardInterrupt:
+        print("\njaxattn: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, NotImplementedError, ModuleNotFoundError) as error:
+        return _fail(str(error))
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and not any(
+            s in str(error) for s in ("RESOURCE_EXHAUSTED", "Out of memory")
+        ):
+            raise
+        return _fail("out of memory; lower --max-batch, --pages or --max-new-tokens, or use a smaller model")
+    return 0
+
+
+def _fail(message: str) -> int:
+    print("jaxattn: error:", *message.splitlines(), file=sys.stderr)
+    return 1
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxattn", description="Decode attention for JAX.")
+    summary = "Continue a prompt, or a file of prompts, with a Llama, Mistral or Qwen model."
+    command = parser.add_subparsers(required=True).add_parser("generate", help=summary, description=summary)
+    source = command.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", help="the text to answer")
+    source.add_argument("--file", type=Path, help='a prompt on each line; in a .jsonl file, as {"prompt": "..."}')
+    command.add_argument("--model", default=DEFAULT_MODEL, help="a name on the hub, or a folder (default: %(default)s)")
+    command.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
+    command.add_argument("--json", action="store_true", help="write a line of JSON for each completion")
+    command.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+
+    group = command.add_argument_group("choosing tokens")
+    for name, (kind, text) in SAMPLING.items():
+        group.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X", help=text)
+    group.add_argument("--samples", type=int, metavar="N", help="completions of each prompt")
+    group.add_argument("--beams", type=int, metavar="N", help="give the best completion of a beam search")
+
+    group = command.add_argument_group("speculation, which changes only the speed")
+    drafter = group.add_mutually_exclusive_group()
+    drafter.add_argument("--draft", metavar="MODEL", help="draft with a smaller model that has the same tokenizer")
+    drafter.add_argument("--lookup", action="store_true", default=None, help="draft by copying from the text so far")
+    group.add_argument("--draft-length", type=int, metavar="N", help="the most drafts in a step (default: 4)")
+
+    group = command.add_argument_group("memory")
+    group.add_argument("--dtype", choices=FLOAT_DTYPES, help="of the weights (default: bfloat16; float32 on a CPU)")
+    cache_dtypes = ["int8", "float8_e4m3fn", *FLOAT_DTYPES]
+    group.add_argument("--cache-dtype", choices=cache_dtypes, default="int8", help="default: %(default)s")
+    group.add_argument("--max-batch", type=int, metavar="N", help="the most rows that run at once (default: 64)")
+    group.add_argument("--pages", type=int, metavar="N", help="pages of 64 tokens in each layer's cache")
+    return parser
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _check(args: argparse.Namespace) -> None:
+    """Refuse what can be refused before a model is downloaded."""
+    if args.prompt is not None and not args.prompt.strip():
+        raise ValueError("the prompt is empty; give some text")
+    Request([0], **_given(args, "max_new_tokens", *SAMPLING))
+    for name, count in _given(args, "samples", "beams", "draft_length", "max_batch", "pages").items():
+        if count < 1:
+            raise ValueError(f"{_flag(name)} is {count}, but must be at least 1")
+    if args.beams and (others := _given(args, *SAMPLING, "samples", "draft", "lookup", "pages")):
+        raise ValueError(f"--beams does not go with {_flag(next(iter(others)))}; leave one of them out")
+    if args.draft_length and not (args.draft or args.lookup):
+        raise ValueError("--draft-length needs a drafter; add --draft or --lookup")
+    if (args.samples or 1) > 1 and not args.temperature:
+        raise ValueError("--samples would all be the same at temperature 0; add --temperature")
+
+
+def _generate(args: argparse.Namespace) -> None:
+    _check(args)
+    texts = read_prompts(args.file) if args.file else [args.prompt]
+    tokenizer = models.load_tokenizer(args.model)
+    prompts = _encode(texts, tokenizer, args)
+    dtype = jnp.dtype(args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
+    drafter = _drafter(args, tokenizer, dtype)
+    model = models.load(args.model, dtype=dtype)
+
+    writer = _Writer(texts, tokenizer, samples=args.samples or 1, as_json=args.json)
+    options = _given(args, "max_new_tokens", "cache_dtype", "max_batch", "pages", "samples", *SAMPLING)
+    # A bar and text on one terminal would garble each other.
+    options["progress"] = not sys.stdout.isatty()
+    try:
+        if args.beams:
+            completions = [best for best, *_ in beam_search(model, prompts, beams=args.beams, **options)]
+            for index, completion in enumerate(completions):
+                writer.update(index, completion)
+        else:
+            completions = generate(model, prompts, draft=drafter, on_update=writer.update, **options)
+    finally:
+        writer.close()
+
+    config = model.config
+    cache = KVCache.create(
+        pages=1, kv_heads=config.kv_heads, head_dim=config.head_dim, dtype=jnp.dtype(args.cache_dtype)
+    )
+    implementation = choose_implementation(jax.ShapeDtypeStruct((1, 1, config.q_heads, config.head_dim), dtype), cache)
+    print(_summary(completions, implementation, args.cache_dtype, has_drafts=drafter is not None), file=sys.stderr)
+    if failed := sum(completion.finish_reason == "nan" for completion in completions):
+        raise ValueError(f"the model gave NaN logits in {failed} of the completions; try --dtype float32")
+
+
+def _encode(texts: Sequence[str], tokenizer: Any, args: argparse.Namespace) -> list[list[int]]:
+    for number, text in enumerate(texts, 1):
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError(f"prompt {number} is not valid Unicode; give it as UTF-8") from None
+    template = None if args.raw else load_chat_template(args.model)
+    # A template writes the special tokens itself.
+    encodings = tokenizer.encode_batch(list(map(template or str, texts)), add_special_tokens=template is None)
+    return [list(encoding.ids) for encoding in encodings]
+
+
+def _drafter(args: argparse.Namespace, tokenizer: Any, dtype: jnp.dtype) -> Drafter | None:
+    length = {"length": args.draft_length} if args.draft_length else {}
+    if args.lookup:
+        return PromptLookup(**length)
+    if args.draft is None:
+        return None
+    if models.load_tokenizer(args.draft).get_vocab() != tokenizer.get_vocab():
+        raise ValueError(f"--draft {args.draft} has another tokenizer than {args.model}; use a model of its family")
+    return DraftModel(models.load(args.draft, dtype=dtype), **length)
+
+
+def _summary(completions: Sequence[Completion], implementation: str, cache_dtype: str, *, has_drafts: bool) -> str:
+    tokens = sum(len(completion.tokens) for completion in completions)
+    seconds = max(completion.seconds for completion in completions)
+    parts = [f"{implementation} attention on {jax.devices()[0].device_kind}", f"{cache_dtype} cache"]
+    if has_drafts:
+        drafted, accepted = sum(c.drafted for c in completions), sum(c.accepted for c in completions)
+        parts.append(f"{accepted} of {drafted} drafts accepted ({accepted / max(drafted, 1):.0%})")
+    if cut := sum(completion.finish_reason == "length" for completion in completions):
+        parts.append(f"{cut} of {len(completions)} cut off by --max-new-tokens")
+    return f"[{', '.join(parts)}, {tokens} tokens at {tokens / seconds:.1f} tokens/s]"
+
+
+class _Writer:
+    """Writes completions in order, each as soon as those before it are done. A lone one is written as it grows."""
+
+    def __init__(self, prompts: Sequence[str], tokenizer: Any, *, samples: int, as_json: bool) -> None:
+        self.prompts, self.tokenizer, self.samples, self.as_json = prompts, tokenizer, samples, as_json
+        self.is_streaming = len(prompts) * samples == 1 and not as_json
+        self.streamed = 0  # Characters.
+        self.finished: dict[int, Completion] = {}
+        self.next = 0
+
+    def update(self, index: int, completion: Completion) -> None:
+        if self.is_streaming:
+            return self._stream(completion)
+        if completion.finish_reason:
+            self.finished[index] = completion
+        while self.next in self.finished:
+            self._write(self.next)
+            self.next += 1
+
+    def close(self) -> None:
+        """After an interruption, write what is finished but was waiting for its turn."""
+        for index in sorted(self.finished):
+            self._write(index)
+
+    def _stream(self, completion: Completion) -> None:
+        text = self.tokenizer.decode(completion.tokens)
+        # Hold back a character whose bytes have not all come.
+        text = text + "\n" if completion.finish_reason else text.rstrip("\N{REPLACEMENT CHARACTER}")
+        print(text[self.streamed :], end="", flush=True)
+        self.streamed = max(self.streamed, len(text))
+
+    def _write(self, index: int) -> None:
+        completion, (number, sample) = self.finished.pop(index), divmod(index, self.samples)
+        prompt, text = self.prompts[number], self.tokenizer.decode(completion.tokens)
+        if not self.as_json:
+            return print(f"> {prompt}\n{text}\n", flush=True)
+        record = {"index": number, "sample": sample, "prompt": prompt, "text": text}
+        record |= {name: getattr(completion, name) for name in ("finish_reason", "tokens", "logprobs")}
+        print(json.dumps(record, ensure_ascii=False), flush=True)
