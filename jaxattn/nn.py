@@ -205,7 +205,7 @@ class DecoderAttention(nnx.Module):
             )
         return self.out(attended), cache
 
-    @jax.named_scope("project")
+    @jax.jit
     def project(
         self,
         x: Float[Array, "*tokens features"],
@@ -279,6 +279,7 @@ def _checked(batch: Batch, shape: tuple[int, ...]) -> Batch:
     return dataclasses.replace(checked_batch("x", jnp.empty((*shape, 0, 0)), *rows), positions=batch.positions)
 
 
+@jax.jit(static_argnames="shape")
 def _place(
     shape: tuple[int, ...],
     lengths: Int[Array, " batch"],
@@ -288,9 +289,11 @@ def _place(
     tree_mask: Array | None = None,
 ) -> tuple[Array, Array]:
     """The rotary position and `seq_len` of each token, for rows of `lengths` tokens whose last `counts` are new."""
-    row, column, _ = token_layout(counts, shape)
+    row, depth, _ = token_layout(counts, shape)
+    if tree_mask is not None:
+        is_real = jnp.arange(tree_mask.shape[-1]) < counts[:, None, None]
+        depth = (tree_mask & is_real).sum(axis=-1)[row, depth] - 1
     if positions is None:
-        depth = column if tree_mask is None else tree_mask.sum(axis=-1)[row, column] - 1
         positions = (lengths - counts)[row] + depth
     seq_len = lengths if seq_len is None else seq_len
     return positions, seq_len if jnp.ndim(seq_len) == 0 else as_indices("seq_len", seq_len, batch=len(lengths))[row]

@@ -180,6 +180,7 @@ def test_a_tree_node_is_its_path_from_the_root(is_packed):
     _, cache = extend(layer, x, make_cache(layer), Batch(TABLE, past, past), seq_len=past)
     paths = [[0], [0, 1], [0, 2], [0, 1, 3]]
     tree_mask = np.array([[[node in path for node in range(4)] for path in paths]] * 3)
+    tree_mask[1, :, 3] = True  # Padding, which must not count towards a node's depth.
     nodes, counts = x[:, -4:], np.array([4, 3, 4], np.int32)
     new = np.concatenate(unpad(nodes, counts)) if is_packed else nodes
     y, _ = extend(layer, new, cache, Batch(TABLE, past + counts, counts, tree_mask=tree_mask))
@@ -293,20 +294,33 @@ def test_a_huge_key_bias_costs_the_int8_cache_nothing(dtype):
     assert error(400, lambda: KVCache.create(pages=4, kv_heads=1, head_dim=128)) > 0.3
 
 
-def test_conditioning_follows_the_input_norm_and_the_query_and_key_norms():
-    layer, x = make_layer((256, 2, 1, 64), use_qk_norm=True), random_tokens(1, 64, features=256)
+def int8_error(layer, x, cache):
+    y, _ = extend(layer, x[None], cache, Batch(np.zeros((1, 1), np.int32), np.array([len(x)])))
+    return np.linalg.norm(np.asarray(y)[0] - reference(layer, x)) / np.linalg.norm(reference(layer, x))
+
+
+def test_conditioning_follows_the_gains_of_the_query_and_key_norms():
+    layer, x = make_layer((256, 2, 1, 64), use_qk_norm=True), random_tokens(64, features=256)
     uneven = np.where(np.arange(64) < 4, 40, 1).astype(np.float32)
     layer.k_norm.scale.set_value(jnp.asarray(uneven))
     layer.q_norm.scale.set_value(jnp.asarray(1 / uneven))
-    gain, shift = np.full(256, 0.5, np.float32), random_tokens(features=256)[::-1]
-    x, batch = x * gain + shift, Batch(np.zeros((1, 1), np.int32), np.array([64]))
-    expected = reference(layer, x[0])
+    assert int8_error(layer, x, layer.init_cache(pages=1)) < 0.012
+    assert int8_error(layer, x, KVCache.create(pages=1, kv_heads=1, head_dim=64)) > 0.03
 
-    def error(cache):
-        return np.linalg.norm(np.asarray(extend(layer, x, cache, batch)[0])[0] - expected) / np.linalg.norm(expected)
 
-    informed = error(layer.init_cache(pages=1, input_gain=gain, input_bias=shift))
-    assert informed < error(layer.init_cache(pages=1)) < error(KVCache.create(pages=1, kv_heads=1, head_dim=64))
+@pytest.mark.parametrize(("gain", "bias"), [(1e4, 0), (1, 1e4)])
+def test_conditioning_follows_the_input_norm(gain, bias):
+    """One feature is huge. It alone feeds one key channel, through a weight that makes the channel look small."""
+    layer, is_huge = make_layer((256, 2, 1, 64)), np.arange(256) == 0
+    kernel = np.array(layer.qkv.kernel[...])
+    kernel[:, 0, :2, 0] /= 30
+    kernel[0], kernel[:, 0, 2, 0] = 0, 0
+    kernel[0, 0, 2, 0] = 0.01
+    layer.qkv.kernel.set_value(jnp.asarray(kernel))
+    gains, biases = np.where(is_huge, gain, 1).astype(np.float32), np.where(is_huge, bias, 0).astype(np.float32)
+    x = random_tokens(64, features=256) * gains + biases
+    assert int8_error(layer, x, layer.init_cache(pages=1, input_gain=gains, input_bias=biases)) < 0.012
+    assert int8_error(layer, x, layer.init_cache(pages=1)) > 0.03
 
 
 def decode_once(layers, x, caches, batch):

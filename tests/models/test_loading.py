@@ -84,7 +84,7 @@ def test_weights_are_bfloat16_by_default_whatever_the_checkpoint_holds(folder, t
     assert_same_model(model, models.load(folder))
 
 
-def test_loading_draws_no_random_weights_and_leaves_one_copy(folder):
+def test_loading_leaves_one_copy_of_the_weights(folder):
     models.load(folder)
     before = jax.live_arrays()
     model = models.load(folder)
