@@ -1,0 +1,302 @@
+"""Times the whole decode step, speculation and `generate`, on a model shaped like Llama 3.1 8B with random weights.
+
+    python -m bench.step [PART ...]
+
+The parts are named in `main`. Without a GPU it runs a tiny model and writes nothing. Steps sample with penalties and
+top-p from an int8 cache; the dense baseline only takes the best token.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import shutil
+import subprocess
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from bench.timing import bare_read_bytes_per_us, write_results
+from jaxattn import Rotary, append_kv
+from jaxattn.generate import generate
+from jaxattn.models import Config, Decoder
+from jaxattn.step import Capacity, Drafter, Request, State, step
+
+LLAMA = {
+    "vocab_size": 128256,
+    "features": 4096,
+    "mlp_features": 14336,
+    "layers": 32,
+    "q_heads": 32,
+    "kv_heads": 8,
+    "head_dim": 128,
+}
+TINY = {
+    "vocab_size": 512,
+    "features": 64,
+    "mlp_features": 128,
+    "layers": 1,
+    "q_heads": 4,
+    "kv_heads": 2,
+    "head_dim": 64,
+}
+SAMPLING = {
+    "temperature": 0.8,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+    "frequency_penalty": 0.1,
+    "presence_penalty": 0.1,
+}
+STEPS, CALLS = 8, 4  # Steps in a call, and calls, of which the first is not timed.
+ROOM = 192  # For the tokens that those steps add, even if every draft is accepted.
+DRAFTS = 4
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Echo(Drafter):
+    """Drafts that cost nothing, so that only their verification is timed."""
+
+    length = DRAFTS
+
+    def propose(self, memory, rows, pools, counts):
+        return rows.tokens[:, :DRAFTS], memory
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OnlyLogits:
+    """A model with no layers, so that only sampling and bookkeeping are timed, and one copy of the logits."""
+
+    table: jax.Array
+    windows = (None,)
+
+    @property
+    def vocab_size(self):
+        return self.table.shape[-1]
+
+    def init_caches(self, **sizes):
+        return [None]
+
+    def extend(self, tokens, caches, batches):
+        return tokens[..., None].astype(jnp.float32), caches
+
+    def logits(self, hidden):
+        # They depend on the tokens and are written out, as a real model's are.
+        return lax.optimization_barrier(self.table + 1e-6 * hidden)
+
+
+def time_steps_us(program, model, carry):
+    """The median time of a step, and the last call's output. `program` takes `STEPS` steps and consumes `carry`."""
+    times = []
+    for _ in range(CALLS):
+        jax.block_until_ready(carry)
+        start = time.perf_counter()
+        carry, output = jax.block_until_ready(program(model, carry))
+        times.append(time.perf_counter() - start)
+    return float(np.median(times[1:])) / STEPS * 1e6, output
+
+
+def bytes_read(model, tokens, bytes_per_head):
+    """The weights, less the embedding, of which a step reads a few rows; and the keys and values of `tokens`."""
+    weights = sum(x.nbytes for x in jax.tree.leaves(model)) - model.embed.embedding[...].nbytes
+    return weights + 2 * model.config.layers * model.config.kv_heads * tokens * bytes_per_head
+
+
+@jax.jit(static_argnums=1)
+def noise(seed, shape):
+    return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16)
+
+
+@jax.jit
+def as_if_prefilled(rows, pool, shuffle):
+    """Rows that have generated one token, with pages from all over the pool."""
+    table = pool.allocate(rows.cached, rows.length).page_table
+    rows = rows._replace(cached=rows.length - 1, prompt_length=rows.length - 1)
+    return rows, dataclasses.replace(pool, page_table=jnp.where(table < 0, -1, shuffle[table]))
+
+
+def paged_steps(model, batch, context, drafter=None, **options):
+    """Like every part, this compiles, and returns the function that measures."""
+    capacity = Capacity(batch=batch, max_length=context + ROOM)
+
+    def steps(model, state):
+        def one(state, _):
+            # Rejected drafts would shorten the next ones.
+            rows = state.rows._replace(draft_length=jnp.full(batch, DRAFTS))
+            return step(model, state.replace(rows=rows), drafter, prefill=False)
+
+        return lax.scan(one, state, length=STEPS)
+
+    create = State.create.lower(model, capacity, drafter)
+    with ThreadPoolExecutor() as thread:
+        creating = thread.submit(create.compile)
+        program = jax.jit(steps, donate_argnums=1).lower(model, create.out_info).compile()
+
+    def measure():
+        rng = np.random.default_rng(0)
+        prompts = enumerate(rng.integers(model.vocab_size, size=(batch, context)))
+        requests = {i: Request(prompt, max_new_tokens=ROOM, seed=i, **SAMPLING, **options) for i, prompt in prompts}
+        state = creating.result()(model, drafter).admit(requests)
+        rows, pool = as_if_prefilled(state.rows, state.pools[0], rng.permutation(state.pools[0].pages))
+        state = state.replace(rows=rows, pools=(pool,))
+        result = {}
+        if isinstance(model, Decoder):
+            kv = noise(0, (batch, context, model.config.kv_heads, model.config.head_dim))
+            fill = jax.jit(append_kv, donate_argnums=0)
+            state = state.replace(caches=[fill(c, kv, kv, pool.page_table, rows.length) for c in state.caches])
+            result["bytes"] = bytes_read(model, batch * context, model.config.head_dim + 4)
+        result["time_us"], emitted = time_steps_us(program, model, state)
+        result["temporary_bytes"] = program.memory_analysis().temp_size_in_bytes
+        if (emitted.tokens[..., 0] < 0).any() or (emitted.drafted != (DRAFTS if drafter else 0)).any():
+            raise RuntimeError(f"some row did not do the work that was to be timed: {emitted}")
+        return result
+
+    return measure
+
+
+def dense_steps(model, batch, context):
+    """The same model on a dense bfloat16 cache, with cuDNN's attention."""
+    shape = (batch, context + ROOM + 64, model.config.kv_heads, model.config.head_dim)
+    implementation = "cudnn" if jax.default_backend() == "gpu" else "xla"
+
+    @jax.jit
+    def layer(block, x, cache, lengths):
+        q, *new = block.attention.project(block.attention_norm(x), lengths[:, None] - 1)
+        k, v = (
+            old.at[jnp.arange(batch), lengths - 1].set(y[:, 0].astype(old.dtype))
+            for old, y in zip(cache, new, strict=True)
+        )
+        attended = jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation=implementation)
+        return block._add_mlp(x + block.attention.out(attended)), (k, v)
+
+    def steps(model, carry):
+        def one(carry, _):
+            tokens, lengths, caches = carry
+            x, extended = model.embed(tokens), []
+            for block, cache in zip(model.blocks, caches, strict=True):
+                x, cache = layer(block, x, cache, lengths)
+                extended.append(cache)
+            tokens = model.logits(model.norm(x)).argmax(axis=-1)
+            return (tokens, lengths + 1, extended), tokens
+
+        return lax.scan(one, carry, length=STEPS)
+
+    def start(make):
+        caches = [(make(2 * i), make(2 * i + 1)) for i in range(model.config.layers)]
+        return np.arange(batch, dtype=np.int32)[:, None], np.full(batch, context, np.int32), caches
+
+    abstract = start(lambda _: jax.ShapeDtypeStruct(shape, jnp.bfloat16))
+    program = jax.jit(steps, donate_argnums=1).lower(model, abstract).compile()
+
+    def measure():
+        time_us, _ = time_steps_us(program, model, start(lambda seed: noise(seed, shape)))
+        return {"bytes": bytes_read(model, batch * context, 2 * model.config.head_dim), "time_us": time_us}
+
+    return measure
+
+
+def whole_job(model, batch, context):
+    """`generate` on eight batches of prompts of mixed lengths."""
+    rng = np.random.default_rng(0)
+    lengths, limits = (
+        rng.integers(context // 128, context // 8, 8 * batch),
+        rng.integers(16, context // 16 + 17, 8 * batch),
+    )
+    prompts = [rng.integers(model.vocab_size, size=length).tolist() for length in lengths]
+    options = dict(max_batch=batch, pages=batch * -(-context // 256), progress=False, **SAMPLING)
+    # The same shapes as the job, for the least work.
+    generate(model, [[0] * (max(lengths + limits) - 3)] + [[0]] * (batch - 1), max_new_tokens=3, **options)
+
+    def measure():
+        readings, start = [], time.perf_counter()
+        with utilization(readings):
+            completions = generate(model, prompts, max_new_tokens=limits, seed=range(len(prompts)), **options)
+            seconds = time.perf_counter() - start
+        tokens = sum(len(completion.tokens) for completion in completions)
+        if tokens != limits.sum():
+            raise RuntimeError(f"generate gave {tokens} tokens, not {limits.sum()}")
+        sizes = {"prompts": len(prompts), "prompt_tokens": int(lengths.sum()), "new_tokens": tokens}
+        busy = float(np.mean(readings)) / 100 if readings else None
+        return {**sizes, "seconds": seconds, "new_tokens_per_s": tokens / seconds, "gpu_busy": busy}
+
+    return measure
+
+
+@contextlib.contextmanager
+def utilization(readings):
+    """Adds to `readings` the driver's percentages of time in which a kernel ran, if nvidia-smi gives any."""
+    if not shutil.which("nvidia-smi"):
+        yield
+        return
+    query = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--loop-ms=100"]
+    with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
+        readings += [int(line) for line in process.stdout if line.strip().isdigit()]
+
+
+def compare(results, read_rate):
+    """Adds each part's share of the bare-read rate, and the ratios between parts that ran."""
+    for result in results.values():
+        if "bytes" in result:
+            result["share_of_bare_read"] = result["bytes"] / result["time_us"] / read_rate
+    ratios = {"speedup_over_dense": ("dense", "step"), "cost_of_four_drafts": ("drafts", "plain")}
+    times = {name: result["time_us"] for name, result in results.items() if "time_us" in result}
+    return results | {name: times[a] / times[b] for name, (a, b) in ratios.items() if {a, b} <= times.keys()}
+
+
+def main():
+    on_gpu = jax.default_backend() == "gpu"
+    sizes, batch, context = (LLAMA, 64, 4096) if on_gpu else (TINY, 8, 256)
+    parts = {
+        "step": lambda: paged_steps(model, batch, context),
+        "sampling": lambda: paged_steps(logits, batch, context),
+        "sampling_top_k": lambda: paged_steps(logits, batch, context, top_k=50),
+        "plain": lambda: paged_steps(model, batch // 8, context),
+        "drafts": lambda: paged_steps(model, batch // 8, context, Echo()),
+        "batch_1": lambda: paged_steps(model, 1, context),
+        "generate": lambda: whole_job(model, batch, context),
+        "dense": lambda: dense_steps(model, batch, context),
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", choices=list(parts), help="default: all")
+    chosen, start = parser.parse_args().parts or parts, time.perf_counter()
+
+    read_rate = bare_read_bytes_per_us(2**32 if on_gpu else 2**24)
+    rotary = Rotary.from_hf_config({"head_dim": sizes["head_dim"], "rope_theta": 5e5})
+    model = Decoder(Config(rotary=rotary, **sizes), rngs=nnx.Rngs(0))
+    logits = OnlyLogits(3 * noise(0, (batch, 1, model.vocab_size)).astype(jnp.float32))
+    with ThreadPoolExecutor(len(chosen)) as threads:
+        compiled = {name: threads.submit(parts[name]) for name in chosen}
+    print(f"compiled after {time.perf_counter() - start:.0f} s", flush=True)
+
+    results = {}
+    for name in chosen:
+        try:
+            results[name] = compiled[name].result()()
+        except Exception as error:  # The other parts are still worth having.
+            traceback.print_exc()
+            results[name] = {"error": repr(error)[:500]}
+        record = {
+            "batch": batch,
+            "context": context,
+            "bare_read_bytes_per_us": read_rate,
+            **compare(results, read_rate),
+        }
+        print(f"{time.perf_counter() - start:4.0f} s  {name}: {results[name]}", flush=True)
+        if on_gpu:
+            write_results("step", record)
+    print({name: value for name, value in record.items() if name not in results})
+    return int(any("error" in result for result in results.values()))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
