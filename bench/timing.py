@@ -38,12 +38,13 @@ def bare_read_bytes_per_us(nbytes: int = 2**32) -> float:
     return nbytes / time_us(lambda: read(x))
 
 
-def write_results(name: str, results: object) -> Path:
+def write_results(name: str, results: object, packages: tuple[str, ...] = ()) -> Path:
     """Writes `bench/results/NAME.json`, with the card and the versions."""
     device = jax.devices()[0]
-    versions = {package: importlib.metadata.version(package) for package in ("jax", "flax")}
+    installed = {x.name.replace("_", "-"): x.version for x in importlib.metadata.distributions()}
+    versions = {package: installed.get(package) for package in ("jax", "flax", *packages)}
     record = {"card": device.device_kind, "platform": device.client.platform_version, **versions, "results": results}
     RESULTS.mkdir(parents=True, exist_ok=True)
     path = RESULTS / f"{name}.json"
-    path.write_text(json.dumps(record, indent=1) + "\n")
+    path.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     return path

@@ -3,6 +3,9 @@ import os
 import hypothesis
 import jax
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxattn import hopper
 
 # Several pytest workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -16,7 +19,25 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+    if item.get_closest_marker("gpu") and not hopper.is_present():
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("hub") and os.environ.get("HF_HUB_OFFLINE") == "1":
         pytest.skip("HF_HUB_OFFLINE=1, and the test downloads a model")
+
+
+@pytest.fixture
+def mosaic(monkeypatch):
+    """Runs Mosaic kernels on the Hopper GPU or, without a GPU, in the interpreter with race detection."""
+    if hopper.is_present():
+        yield "mosaic"
+        return
+    if jax.default_backend() != "cpu" or jax.__version_info__ < (0, 12):
+        pytest.skip("needs a Hopper GPU, or the CPU interpreter of JAX 0.12")
+    monkeypatch.setattr(hopper, "multiprocessors", lambda: 1)  # a few workers, which must split and share rows
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")):
+        yield "mosaic"
+
+
+@pytest.fixture(params=["xla", "mosaic"])
+def implementation(request):
+    return request.getfixturevalue("mosaic") if request.param == "mosaic" else "xla"

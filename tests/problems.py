@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.attention import paged_attention
-from jaxattn.cache import KVCache, append_kv, read_kv
+from jaxattn import KVCache, append_kv, paged_attention, read_kv
 from tests import reference
 
 
@@ -32,6 +31,15 @@ def _empty(pages, page_size, kv_heads, head_dim, dtype, conditioned):
         KVCache.create, pages=pages, page_size=page_size, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype
     )
     return with_nan(jax.jit(create)(**conditioning))
+
+
+def random_trees(rng, batch, q_len):
+    """Masks in which each token sees itself and its ancestors."""
+    masks = np.tile(np.eye(q_len, dtype=bool), (batch, 1, 1))
+    for mask in masks:
+        for token in range(1, q_len):
+            mask[token] |= mask[rng.integers(token)]
+    return masks
 
 
 @dataclasses.dataclass

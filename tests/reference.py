@@ -12,7 +12,7 @@ def attention(
 
     `has_key` marks the slots that have a page, and `key_index` gives each slot's index in its sequence.
     """
-    q, k, v = (np.asarray(x).astype(np.float64) for x in (q, k, v))
+    q, k, v = np.asarray(q).astype(np.float64), np.asarray(k), np.asarray(v)
     batch, q_len, q_heads, head_dim = q.shape
     out, lse = np.zeros(q.shape), np.full(q.shape[:-1], -np.inf)
     if bias is not None:
@@ -32,8 +32,9 @@ def attention(
                 seen &= (index < past) | tree[token, new]
             if sliding_window is not None:
                 seen &= (position < num_sink_tokens) | (distance < sliding_window - num_sink_tokens)
-            keys, values = (np.repeat(x[row, seen], q_heads // k.shape[2], axis=1) for x in (k, v))
-            logits = np.einsum("hd,khd->hk", q[row, token], keys) * (head_dim**-0.5 if scale is None else scale)
+            keys, values = (x[row, seen].astype(np.float64).swapaxes(0, 1) for x in (k, v))
+            dots = q[row, token].reshape(len(keys), -1, head_dim) @ keys.mT
+            logits = dots.reshape(q_heads, seen.sum()) * (head_dim**-0.5 if scale is None else scale)
             if logits_soft_cap is not None:
                 logits = logits_soft_cap * np.tanh(logits / logits_soft_cap)
             if alibi_slopes is not None:
@@ -44,7 +45,8 @@ def attention(
             if sink_logits is not None:
                 total = np.logaddexp(total, np.asarray(sink_logits, np.float64))
             lse[row, token] = total
-            out[row, token] = np.einsum("hk,khd->hd", np.exp(logits - np.nan_to_num(total)[:, None]), values)
+            p = np.exp(logits - np.nan_to_num(total)[:, None])
+            out[row, token] = (p.reshape(dots.shape) @ values).reshape(q_heads, head_dim)
     return out, lse
 
 

@@ -25,18 +25,18 @@ class Span(NamedTuple):
     end: Int[Array, "*blocks"]
     dropped: Int[Array, "*blocks"]  # tokens cut out after the sink pages
 
-    def positions(self, slot: jax.Array, has_page: jax.Array, scoring: Scoring, page_size: int) -> jax.Array:
+    def positions(self, slot: jax.Array, scoring: Scoring, page_size: int) -> jax.Array:
         """The positions of the keys in these slots; NOWHERE for those to keep out of the sums, as they may be NaN."""
-        is_read = has_page & (slot < self.end)
+        is_read = slot < self.end
         if scoring.sliding_window is None:
             return jnp.where(is_read, slot, NOWHERE)
         is_read &= (slot >= self.start) | (slot < scoring.num_sink_tokens)
-        sink_slots = math.ceil(scoring.num_sink_tokens / page_size) * page_size
+        sink_slots = scoring.sink_chunks(page_size) * page_size
         return jnp.where(is_read, jnp.where(slot < sink_slots, slot, slot + self.dropped), NOWHERE)
 
     def chunks(self, size: int, scoring: Scoring) -> "Chunks":
         """The runs of `size` slots to visit."""
-        sinks = math.ceil(scoring.num_sink_tokens / size) if scoring.sliding_window else 0
+        sinks = scoring.sink_chunks(size)
         skipped = jnp.maximum(self.start // size - sinks, 0)
         return Chunks((self.end + (size - 1)) // size - skipped, skipped, sinks)
 

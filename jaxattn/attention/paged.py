@@ -2,6 +2,7 @@
 
 import functools
 import math
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxattn.attention import xla
+from jaxattn import hopper
+from jaxattn.attention import kernels, xla
 from jaxattn.attention.blocks import into_blocks
 from jaxattn.attention.implementations import Implementation, checked_implementation
 from jaxattn.attention.merge import add_sinks
@@ -139,18 +141,23 @@ def _attend(
     # An offset common to all keys only moves the log-sum-exp, unless a cap bends the logits.
     inner_offset, outer_offset = (None, dot_offset) if scoring.logits_soft_cap is None else (dot_offset, None)
 
-    width = _block_width(q.shape[:-2], len(batch.lengths), xla.MAX_WIDTH, batch_invariant)
-    blocks, unblock = into_blocks(q, inner_offset, bias, batch, scoring, cache.page_size, width)
-    out, lse = xla.attend(blocks, cache, slopes, scoring, batch_invariant)
-
-    if sink_logits is not None or outer_offset is not None:
+    def attend_with(backend: ModuleType) -> tuple[jax.Array, jax.Array]:
+        most = backend.max_width(q.shape[-2] // cache.kv_heads)
+        width = _block_width(q.shape[:-2], len(batch.lengths), most, batch_invariant)
+        blocks, unblock = into_blocks(q, inner_offset, bias, batch, scoring, cache.page_size, width)
+        out_dtype = dtype if sink_logits is None else jnp.float32  # so that it is rounded once
+        out, lse = backend.attend(blocks, cache, slopes, scoring, batch_invariant, out_dtype)
+        out, lse = unblock(out, 0), unblock(lse, -math.inf)
         is_real = unblock(blocks.positions != NOWHERE, False)[..., None]
-    out, lse = unblock(out, 0), unblock(lse, -math.inf)
-    if outer_offset is not None:
-        lse += jnp.where(is_real, outer_offset * scoring.scale, 0)
-    if sink_logits is not None:
-        out, lse = add_sinks(out, lse, jnp.where(is_real, sink_logits, -jnp.inf))
-    return out.astype(dtype), lse
+        if outer_offset is not None:
+            lse += jnp.where(is_real, outer_offset * scoring.scale, 0)
+        if sink_logits is not None:
+            out, lse = add_sinks(out, lse, jnp.where(is_real, sink_logits, -jnp.inf))
+        return out.astype(dtype), lse
+
+    if implementation == "mosaic" and hopper.is_present():
+        return hopper.on_gpu_else(lambda: attend_with(kernels), lambda: attend_with(xla))
+    return attend_with(kernels if implementation == "mosaic" else xla)
 
 
 def _block_width(shape: tuple[int, ...], rows: int, most: int, batch_invariant: bool) -> int:

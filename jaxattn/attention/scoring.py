@@ -45,6 +45,10 @@ class Scoring:
     def for_heads(cls, head_dim: int, scale: float | None, **options: object) -> Self:
         return cls(scale=head_dim**-0.5 if scale is None else scale, **options)  # type: ignore[arg-type]
 
+    def sink_chunks(self, size: int) -> int:
+        """How many chunks of `size` tokens, such as pages, the sink tokens take up."""
+        return math.ceil(self.num_sink_tokens / size) if self.sliding_window else 0
+
     def window_start(self, query: jax.Array) -> jax.Array:
         """The first position after the sink tokens that a query at this position sees."""
         assert self.sliding_window is not None

@@ -5,25 +5,31 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.kv_cache import KVCache, gather_pages
 
-MAX_WIDTH = 128  # query tokens of a block, which share one read of their row's pages
 KEYS_PER_STEP = 256
 
 
+def max_width(group: int) -> int:
+    """The most query tokens of a block, which share one read of their row's pages."""
+    return 128
+
+
 def attend(
-    blocks: QueryBlocks, cache: KVCache, slopes: jax.Array | None, scoring: Scoring, batch_invariant: bool
+    blocks: QueryBlocks, cache: KVCache, slopes: jax.Array | None, scoring: Scoring, batch_invariant: bool, dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
-    """The float32 output and log-sum-exp of each block."""
+    """The output and log-sum-exp of each block."""
     shared_bias = blocks.bias[0] if blocks.bias is not None and len(blocks.bias) == 1 else None
     if shared_bias is not None:
         blocks = dataclasses.replace(blocks, bias=None)
 
     def one(block: QueryBlocks) -> tuple[jax.Array, jax.Array]:
-        return _attend_block(block, cache, slopes, block.bias if shared_bias is None else shared_bias, scoring)
+        out, lse = _attend_block(block, cache, slopes, block.bias if shared_bias is None else shared_bias, scoring)
+        return out.astype(dtype), lse
 
     # Taken one by one, a block meets the same shapes in every batch. That suits a CPU too: no row waits for another.
     if batch_invariant:
@@ -45,7 +51,8 @@ def _attend_block(
         chunk = chunks.nth(n)
         pages = block.page_table.at[chunk * pages_per_step + jnp.arange(pages_per_step)].get(mode="fill", fill_value=-1)
         slot = chunk * keys_per_step + jnp.arange(keys_per_step)
-        key = block.span.positions(slot, jnp.repeat(cache._has_page(pages), cache.page_size), scoring, cache.page_size)
+        has_page = jnp.repeat(cache._has_page(pages), cache.page_size)
+        key = jnp.where(has_page, block.span.positions(slot, scoring, cache.page_size), NOWHERE)
         k, v = gather_pages(cache, pages)
         v = jnp.where((key != NOWHERE)[:, None, None], v, 0)
 

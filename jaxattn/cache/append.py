@@ -1,6 +1,7 @@
 """Writing tokens into the cache, and moving them within it."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from jaxattn import hopper
 from jaxattn.batch import Batch, checked_batch, dropped_tokens, new_token_counts
+from jaxattn.cache import append_kernel
 from jaxattn.cache.kv_cache import KVCache, check_cache
 from jaxattn.cache.quantize import MIN_SCALE, absmax_scale, saturate
 from jaxattn.checks import FLOAT_DTYPES, as_broadcastable, as_indices, check_dtype
@@ -78,11 +81,28 @@ def _append(
         is_lost |= jnp.any(batch.q_lengths > counts) | (counts.sum() > len(row))
     page = jnp.where(is_real, page, -1)
 
-    k, v = (x.reshape(-1, *x.shape[-2:]).astype(jnp.float32) for x in (k, v))
+    k, v = (x.reshape(-1, *x.shape[-2:]) for x in (k, v))
+    k_scale, v_scale = (None if x is None else x[row] for x in (k_scale, v_scale))
+    with_xla = functools.partial(_write_with_xla, cache, k, v, page, offset, is_lost, k_scale, v_scale)
+    if hopper.is_present() and append_kernel.supports(cache) and k_scale is None and v_scale is None and len(k):
+        return hopper.on_gpu_else(lambda: append_kernel.write_tokens(cache, k, v, page, offset, is_lost), with_xla)
+    return with_xla()
+
+
+def _write_with_xla(
+    cache: KVCache,
+    k: jax.Array,
+    v: jax.Array,
+    page: jax.Array,
+    offset: jax.Array,
+    is_lost: jax.Array,
+    k_scale: jax.Array | None,
+    v_scale: jax.Array | None,
+) -> KVCache:
+    k, v = k.astype(jnp.float32), v.astype(jnp.float32)
     if cache._conditioning is not None:
         k = cache._conditioning.to_stored(k)
-    k, k_scale = _encode(cache, k, None if k_scale is None else k_scale[row])
-    v, v_scale = _encode(cache, v, None if v_scale is None else v_scale[row])
+    (k, k_scale), (v, v_scale) = _encode(cache, k, k_scale), _encode(cache, v, v_scale)
     k = jnp.pad(k, ((0, 0), (0, 0), (0, cache._keys.shape[-1] - cache.head_dim)))
     scales = None if k_scale is None or v_scale is None else jnp.stack([k_scale, v_scale], axis=-1)
     cache = _write(cache, page, offset, _Tokens(k, v, scales))
@@ -141,8 +161,7 @@ def _encode(cache: KVCache, x: jax.Array, scale: jax.Array | None) -> tuple[jax.
     if cache._scales is None:
         return x.astype(cache.dtype), None
     scale = absmax_scale(jnp.abs(x).max(axis=-1), cache.dtype) if scale is None else jnp.maximum(scale, MIN_SCALE)
-    scale = scale.astype(cache._scales.dtype)
-    return saturate(x / scale[..., None].astype(jnp.float32), cache.dtype, cache._rounding), scale
+    return saturate(x / scale[..., None], cache.dtype, cache._rounding), scale
 
 
 def _pools(cache: KVCache) -> _Tokens[jax.Array]:
@@ -150,7 +169,7 @@ def _pools(cache: KVCache) -> _Tokens[jax.Array]:
 
 
 def _indices(cache: KVCache, page: jax.Array, offset: jax.Array) -> _Tokens[tuple]:
-    """Every axis but a key's channels is indexed, because XLA transposes a whole pool to scatter into its middle."""
+    """Only a last axis is left out, because XLA transposes a whole pool to scatter along one in its middle."""
     strip, slot = jnp.divmod(offset[:, None, None], cache._strip)
     head = page[:, None, None], jnp.arange(cache.kv_heads)[None, :, None], strip
     return _Tokens(

@@ -15,7 +15,6 @@ from jaxattn.checks import FLOAT_DTYPES, as_indices, check_count, check_dtype, c
 
 TILE = 64  # tokens that a kernel takes at once: the rows of one tensor-core product
 KEY_ALIGNMENT = 32  # channels that one int8 tensor-core product contracts
-SCALE_DTYPE = jnp.float32
 MAX_INDEX = 2**31 - 1
 
 
@@ -76,7 +75,7 @@ class KVCache:
         return cls(
             jnp.zeros((*strips, strip, math.ceil(head_dim / KEY_ALIGNMENT) * KEY_ALIGNMENT), dtype),
             jnp.zeros((*strips, head_dim, strip), dtype),
-            jnp.zeros((*strips, 2 * strip), SCALE_DTYPE) if jnp.dtype(dtype).itemsize == 1 else None,
+            jnp.zeros((*strips, 2 * strip), jnp.float32) if jnp.dtype(dtype).itemsize == 1 else None,
             jnp.zeros(1, jnp.int32),
             _conditioning(key_mean, key_scale, kv_heads, head_dim),
             rounding,

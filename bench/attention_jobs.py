@@ -1,0 +1,153 @@
+"""Jobs that time attention under JAX. Calls are chained in one `jit`, over caches that take turns, as in a model."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxattn
+from bench.shapes import Shape
+from bench.timing import time_us
+from tests import reference
+
+CALLS = 32
+DTYPES = {"int8": jnp.int8, "bf16": jnp.bfloat16, "fp8": jnp.float8_e4m3fn}
+
+
+def random_cache(shape: Shape, dtype: jnp.dtype, pages: int, **options: object) -> jaxattn.KVCache:
+    """Normal values, written straight into the pool, which is quicker than appending them."""
+    sizes = {"page_size": shape.page_size, "kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
+    cache = jaxattn.KVCache.create(pages=pages, dtype=dtype, **sizes, **options)
+    seeds, spread = jax.random.split(jax.random.key(0), 3), 1 if cache._scales is None else 40
+
+    def normal(seed: jax.Array, like: jax.Array) -> jax.Array:
+        return jnp.clip(jax.random.normal(seed, like.shape) * spread, -127, 127).astype(dtype)
+
+    scales = None if spread == 1 else jax.random.uniform(seeds[2], cache._scales.shape, minval=0.02, maxval=0.03)
+    keys, values = normal(seeds[0], cache._keys), normal(seeds[1], cache._values)
+    return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales)
+
+
+def chained(attend: Callable, make_cache: Callable, shape: Shape, q_len: int, itemsize: int, check: Callable, calls: int = CALLS) -> Callable:
+    """Compiles `attend(q, cache, page_table, lengths)` alone and in a chain, and returns the function that times both."""
+    q = np.random.default_rng(0).normal(size=(len(shape.lengths), q_len, shape.q_heads, shape.head_dim))
+    q, rows = q.astype(jnp.bfloat16), (shape.page_table(), np.array(shape.lengths, np.int32))
+    make_cache = jax.jit(make_cache).lower().compile()
+    cache_type, copies = make_cache.out_info, shape.copies(itemsize)
+
+    def chain(q: jax.Array, caches: list, *rows: jax.Array) -> jax.Array:
+        for i in range(calls):
+            q = attend(q, caches[i % copies], *rows)
+        return q
+
+    start = time.perf_counter()
+    lone = jax.jit(attend).lower(q, cache_type, *rows).compile()
+    compile_s = time.perf_counter() - start
+    chain = jax.jit(chain).lower(q, [cache_type] * copies, *rows).compile()
+    # The check is slow and needs little of the GPU, so it is made now, while other jobs compile.
+    cache = make_cache()
+    error = check(q, cache, np.asarray(lone(q, cache, *rows)))
+    del cache
+
+    def measure() -> dict:
+        caches, (on_gpu, *on_gpu_rows) = [make_cache() for _ in range(copies)], jax.device_put((q, *rows))
+        turns, repeats = itertools.cycle(caches), int(np.clip(6e8 // shape.kv_bytes(itemsize), 3, 10))
+        return {
+            "us": time_us(lambda: chain(on_gpu, caches, *on_gpu_rows), repeats=repeats) / calls,
+            "lone_us": time_us(lambda: lone(on_gpu, next(turns), *on_gpu_rows), repeats=calls // 2, samples=3),
+            "error": error,
+            "compile_s": compile_s,
+        }
+
+    return measure
+
+
+def worst_error(shape: Shape, q: np.ndarray, out: np.ndarray, read: Callable, **options: object) -> float:
+    """Against the float64 reference on the stored values. `read` gives the keys and values of some pages."""
+    table, errors = shape.page_table(), []
+    for row in shape.checked_rows():
+        k, v = read(table[row, None, : -(-max(shape.lengths) // shape.page_size)])
+        own = options | {"tree_mask": options["tree_mask"][row, None]} if "tree_mask" in options else options
+        want, _ = reference.attention(q[row, None], k, v, np.ones(k.shape[:2], bool), [shape.lengths[row]], **own)
+        errors.append(reference.relative_error(out[row, None], want))
+    return max(errors)
+
+
+def ours(cache_type: str, shape: Shape, q_len: int = 1, calls: int = CALLS, **options: object) -> Callable[[], dict]:
+    dtype = jnp.dtype(DTYPES[cache_type])
+    meaningful = {name: x for name, x in options.items() if name not in ("implementation", "batch_invariant")}
+
+    def check(q: np.ndarray, cache: jaxattn.KVCache, out: np.ndarray) -> float:
+        return worst_error(shape, q, out, lambda pages: jaxattn.read_kv(cache, pages), **meaningful)
+
+    return chained(
+        lambda *arguments: jaxattn.paged_attention(*arguments, **options),
+        lambda: random_cache(shape, dtype, int(shape.page_table().max()) + 1),
+        shape,
+        q_len,
+        dtype.itemsize,
+        check,
+        calls,
+    )
+
+
+def cudnn(shape: Shape) -> Callable[[], dict]:
+    from jax._src.cudnn import fused_attention_stablehlo as api  # JAX has no public way to cuDNN's paged attention
+
+    pool = (int(shape.page_table().max()) + 1, shape.page_size, shape.kv_heads, shape.head_dim)
+
+    def attend(q: jax.Array, kv: list[jax.Array], table: jax.Array, lengths: jax.Array) -> jax.Array:
+        table = jnp.maximum(table, 0)[:, None, :, None]
+        options = {"scale": shape.head_dim**-0.5, "mask_type": api.MaskType.PADDING}
+        return api.paged_attention(q, *kv, jnp.ones_like(lengths), lengths, table, table, **options)
+
+    def check(q: np.ndarray, kv: list[jax.Array], out: np.ndarray) -> float:
+        return worst_error(shape, q, out, lambda pages: [np.asarray(x[pages]).reshape(1, -1, *pool[2:]) for x in kv])
+
+    def make_cache() -> list[jax.Array]:
+        return [jax.random.normal(jax.random.key(seed), pool, jnp.bfloat16) for seed in range(2)]
+
+    return chained(attend, make_cache, shape, 1, 2, check)
+
+
+def rest_of_layer(shape: Shape) -> Callable[[], dict]:
+    """A chain of layers with rotary, conditioning, quantisation and append, less a chain of attention alone."""
+    table, lengths = shape.page_table(), np.array(shape.lengths, np.int32)
+    rotary, ones = jaxattn.Rotary(head_dim=shape.head_dim), np.ones((shape.kv_heads, shape.head_dim), np.float32)
+    q = np.random.default_rng(0).normal(size=(len(lengths), 1, shape.q_heads, shape.head_dim)).astype(jnp.bfloat16)
+
+    def whole(q: jax.Array, cache: jaxattn.KVCache, table: jax.Array, lengths: jax.Array) -> tuple:
+        k, v = q[:, :, : shape.kv_heads], q[:, :, -shape.kv_heads :]  # slices, as of a fused projection
+        q, k = (jaxattn.apply_rotary(x, lengths[:, None] - 1, rotary) for x in (q, k))
+        cache = jaxattn.append_kv(cache, k, v, table, lengths)
+        return jaxattn.paged_attention(q, cache, table, lengths), cache
+
+    def bare(q: jax.Array, cache: jaxattn.KVCache, table: jax.Array, lengths: jax.Array) -> tuple:
+        return jaxattn.paged_attention(q, cache, table, lengths), cache
+
+    def prepare(layer: Callable, **conditioning: np.ndarray) -> Callable[[], float]:
+        def chain(q: jax.Array, caches: list, *rows: jax.Array) -> tuple:
+            for i in range(CALLS):
+                q, caches[i % 2] = layer(q, caches[i % 2], *rows)
+            return q, caches
+
+        make = jax.jit(lambda: random_cache(shape, jnp.int8, int(table.max()) + 1, **conditioning)).lower().compile()
+        chain = jax.jit(chain, donate_argnums=1).lower(q, [make.out_info] * 2, table, lengths).compile()
+
+        def measure() -> float:
+            caches, (on_gpu, *rows) = [make(), make()], jax.device_put((q, table, lengths))
+
+            def call() -> jax.Array:
+                out, caches[:] = chain(on_gpu, caches, *rows)
+                return out
+
+            return time_us(call) / CALLS
+
+        return measure
+
+    whole_us, bare_us = prepare(whole, key_mean=ones / 10, key_scale=ones * 1.1), prepare(bare)
+    return lambda: {"with_us": (a := whole_us()), "without_us": (b := bare_us()), "us": a - b}

@@ -1,0 +1,83 @@
+"""Times `paged_attention` beside its peers on a GPU, and writes bench/results/decode.json.
+
+The bare read needs PyTorch, and XQA and fa2 need flashinfer-python as well. Without them those columns are left out.
+"""
+
+import importlib.metadata
+import importlib.util
+import os
+from functools import partial
+
+import numpy as np
+
+from bench import peers, turns
+from bench.shapes import MAIN, OTHER, K, Shape
+
+FLASHINFER = [("xqa", "fp8"), ("xqa", "int8"), ("xqa", "bf16"), ("fa2", "fp8"), ("fa2", "bf16")]
+
+
+def under_jax(job: str, *arguments: object, **options: object) -> object:
+    """Imports JAX only in the processes that need it."""
+    return getattr(importlib.import_module("bench.attention_jobs"), job)(*arguments, **options)
+
+
+def binary_tree(tokens: int) -> np.ndarray:
+    mask = np.eye(tokens, dtype=bool)
+    for token in range(1, tokens):
+        mask[token] |= mask[(token - 1) // 2]
+    return mask
+
+
+def our_jobs() -> dict[tuple[str, str], turns.Job]:
+    ours, base = partial(under_jax, "ours"), MAIN["64 × 4k"]
+    jobs = {(name, "int8"): partial(ours, "int8", shape) for name, shape in (MAIN | OTHER).items()}
+    jobs |= {(name, "bf16"): partial(ours, "bf16", shape) for name, shape in MAIN.items()}
+    options = {
+        "soft cap": {"logits_soft_cap": 30.0},
+        "sink logits": {"sink_logits": np.linspace(0, 8, 32, dtype=np.float32)},
+        "ALiBi": {"alibi_slopes": np.geomspace(2**-0.25, 2**-8, 32, dtype=np.float32)},
+        "batch_invariant": {"batch_invariant": True},
+        "4 query tokens": {"q_len": 4},
+        "8 query tokens as a tree": {"q_len": 8, "tree_mask": np.stack([binary_tree(8)] * 64)},
+    }
+    jobs |= {("64 × 4k", name): partial(ours, "int8", base, **option) for name, option in options.items()}
+    jobs["64 × 4k", "fp8"] = partial(ours, "fp8", base)
+    jobs["64 × 4k", "4k window over 32k"] = partial(ours, "int8", Shape((32 * K,) * 64), sliding_window=4 * K)
+    jobs["64 × 4k", "rest of the layer"] = partial(under_jax, "rest_of_layer", base)
+    return jobs
+
+
+def jax_peer_jobs() -> dict[tuple[str, str], turns.Job]:
+    jobs = {(name, "cudnn bf16"): partial(under_jax, "cudnn", shape) for name, shape in MAIN.items()}
+    xla = partial(under_jax, "ours", "int8", implementation="xla", calls=2)  # it takes milliseconds
+    return jobs | {(name, "xla int8"): partial(xla, shape) for name, shape in MAIN.items()}
+
+
+def torch_peer_groups() -> list[dict[tuple[str, str], turns.Job]]:
+    groups = []
+    if importlib.util.find_spec("torch"):
+        groups.append({(name, "bare read"): partial(peers.bare_read, shape) for name, shape in (MAIN | OTHER).items()})
+    for peer in FLASHINFER if importlib.util.find_spec("flashinfer") else ():
+        groups.append({(name, " ".join(peer)): partial(peers.flashinfer_decode, *peer, x) for name, x in MAIN.items()})
+    return groups
+
+
+def main() -> None:
+    processes = min(14, os.cpu_count() or 1)
+    results = turns.run([*turns.deal(our_jobs() | jax_peer_jobs(), processes), *torch_peer_groups()])
+    table: dict[str, dict] = {name: {} for name in MAIN | OTHER}
+    for (shape, column), result in sorted(results.items()):
+        table[shape][column] = result
+
+    from bench.timing import write_results
+
+    print(write_results("decode", table, packages=("torch", "flashinfer-python", "nvidia-cudnn-cu13")))
+    # XQA rounds its queries and probabilities to fp8, and the other peers to bf16.
+    bounds = {"xqa fp8": 6e-2} | dict.fromkeys(["xqa int8", "xqa bf16", "fa2 fp8", "fa2 bf16", "cudnn bf16"], 1e-2)
+    wrong = [key for key, x in results.items() if "failed" in x or not x.get("error", 0) <= bounds.get(key[1], 4e-3)]
+    if wrong:
+        raise SystemExit(f"failed or wrong: {wrong}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The "mosaic" implementation: lays query blocks out for the kernels, and their results back."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxattn.attention.blocks import QueryBlocks
+from jaxattn.attention.kernels.combine import combine
+from jaxattn.attention.kernels.decode import Operands, attend_runs
+from jaxattn.attention.kernels.schedule import MAX_COLUMNS, Schedule, plan, round_up
+from jaxattn.attention.scoring import Scoring
+from jaxattn.cache.kv_cache import TILE, KVCache
+
+
+def obstacle(cache: KVCache) -> str | None:
+    """Why the kernel cannot read this cache, if it cannot."""
+    if cache.dtype == jnp.float32:
+        return "a float32 cache (it reads 8- and 16-bit ones)"
+    if cache._strip not in (16, 32, TILE):
+        return f"page_size={cache.page_size} (it takes 16, 32 and multiples of 64)"
+    if cache.head_dim % 8 or cache.head_dim > 256:
+        return f"head_dim={cache.head_dim} (it takes multiples of 8 up to 256)"
+    return None
+
+
+def max_width(group: int) -> int:
+    return max(1, MAX_COLUMNS // group)
+
+
+def attend(
+    blocks: QueryBlocks,
+    cache: KVCache,
+    slopes: jax.Array | None,
+    scoring: Scoring,
+    batch_invariant: bool,
+    dtype: DTypeLike,
+) -> tuple[jax.Array, jax.Array]:
+    """The output and log-sum-exp of each block."""
+    count, width, q_heads, head_dim = blocks.q.shape
+    schedule = Schedule.choose(blocks, cache, batch_invariant)
+    group, padded_group = q_heads // cache.kv_heads, schedule.heads // cache.kv_heads * schedule.queries // width
+
+    def by_segment(x: jax.Array) -> jax.Array:
+        """`[blocks, width, q_heads, n]` as `[blocks, heads, queries, n]`. With one token a row, that is no copy."""
+        if x.shape[2] == 1:
+            x = jnp.broadcast_to(x, (len(x), width, schedule.queries // width, x.shape[3]))
+            return x.reshape(len(x), 1, schedule.queries, -1)
+        x = jnp.broadcast_to(x, (len(x), width, *x.shape[2:])).reshape(len(x), width, cache.kv_heads, group, -1)
+        x = _pad(x, 3, padded_group).reshape(len(x), width, schedule.heads, -1, x.shape[-1])
+        return x.swapaxes(1, 2).reshape(len(x), schedule.heads, schedule.queries, -1)
+
+    def by_head(x: jax.Array) -> jax.Array:
+        x = x.reshape(count, schedule.heads, width, -1, x.shape[-1]).swapaxes(1, 2)
+        return x.reshape(count, width, cache.kv_heads, padded_group, -1)[:, :, :, :group].reshape(count, width, q_heads, -1)
+
+    def in_columns(x: jax.Array) -> jax.Array:
+        """`[blocks, width, q_heads, n]` as `[blocks, heads, n, columns]`."""
+        return _pad(by_segment(x).mT, 3, schedule.columns)
+
+    def per_query(x: jax.Array) -> jax.Array:
+        return in_columns(x[..., None]).reshape(-1, schedule.columns)
+
+    bias = tree = None
+    if blocks.bias is not None:
+        keys = blocks.page_table.shape[1] * cache.page_size
+        bias = in_columns(_pad(jnp.broadcast_to(blocks.bias, (*blocks.bias.shape[:3], keys)), 3, round_up(keys, TILE)))
+    if blocks.tree_positions is not None:
+        tree = jnp.pad(in_columns(blocks.tree_positions[:, :, None])[:, 0], ((0, 0), (TILE, TILE), (0, 0)))
+    block_plan, worker_plan = plan(blocks, scoring, schedule)
+    operands = Operands(
+        q=by_segment(_pad(blocks.q, 3, round_up(head_dim, 64))).reshape(schedule.segments, schedule.queries, -1),
+        page_table=blocks.page_table,
+        block_plan=block_plan,
+        worker_plan=worker_plan,
+        positions=per_query(blocks.positions[..., None]),
+        slopes=None if slopes is None else per_query(slopes[None, None]),
+        dot_offset=None if blocks.dot_offset is None else per_query(blocks.dot_offset),
+        bias=bias,
+        tree_positions=tree,
+    )
+    out, lse = combine(*attend_runs(operands, cache, scoring, schedule), block_plan, schedule, dtype)
+    return by_head(out[..., :head_dim]), by_head(lse[..., None])[..., 0]
+
+
+def _pad(x: jax.Array, axis: int, size: int) -> jax.Array:
+    return jnp.pad(x, [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)])

@@ -1,0 +1,162 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn import KVCache, append_kv, read_kv
+from jaxattn.cache import append_kernel, compact_kv, copy_pages
+from tests.reference import relative_error
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def small(dtype=jnp.int8, **options):
+    return KVCache.create(**{"pages": 4, "page_size": 16, "kv_heads": 1, "head_dim": 64, "dtype": dtype} | options)
+
+
+def constant(value, *tokens):
+    return np.full((*tokens, 1, 64), value, np.float32)
+
+
+def full_of_ones():
+    return append_kv(small(), constant(1, 1, 64), constant(1, 1, 64), [[0, 1, 2, 3]], [64])
+
+
+def conditioning(kv_heads, head_dim):
+    mean, log_scale = normal(2, kv_heads, head_dim)
+    return {"key_mean": mean, "key_scale": np.exp(log_scale)}
+
+
+def keys_for(k, key_mean=0, key_scale=1):
+    """Keys that have the given statistics."""
+    return (k * key_scale + key_mean).astype(k.dtype)
+
+
+def assert_same_pages(a, b, pages=(0, 1, 2, 3)):
+    np.testing.assert_array_equal(read_kv(a, [pages]), read_kv(b, [pages]))
+
+
+# Each bound is a little over the rounding error of its type on normal values.
+@pytest.mark.parametrize(
+    ("dtype", "bound", "page_size", "head_dim", "conditioned"),
+    [
+        (jnp.int8, 8e-3, 128, 128, False),
+        (jnp.int8, 8e-3, 16, 128, True),
+        (jnp.int8, 8e-3, 7, 80, True),
+        (jnp.float8_e4m3fn, 3e-2, 64, 64, False),
+        (jnp.bfloat16, 2e-3, 64, 64, False),
+        (jnp.float16, 3e-4, 32, 256, False),
+        (jnp.float32, 0, 16, 24, False),
+    ],
+)
+def test_read_returns_what_was_appended(dtype, bound, page_size, head_dim, conditioned):
+    extra = conditioning(3, head_dim) if conditioned else {}
+    cache = KVCache.create(pages=60, page_size=page_size, kv_heads=3, head_dim=head_dim, dtype=dtype, **extra)
+    table = np.random.default_rng(0).permutation(60).reshape(2, 30)
+    k, v = normal(2, 2, 200, 3, head_dim)
+    k = keys_for(k, **extra)
+    for end in (100, 200):
+        cache = append_kv(cache, k[:, end - 100 : end], v[:, end - 100 : end], table, [end, end])
+    for got, want in zip(read_kv(cache, table), (k, v), strict=True):
+        assert got.shape == (2, 30 * page_size, 3, head_dim)
+        assert relative_error(got[:, :200], want) <= bound
+    assert not cache.overflowed
+
+
+def test_packed_and_padded_tokens_land_alike():
+    x, table, lengths, counts = normal(3, 3, 1, 64), [[2], [0], [3]], [9, 4, 3], [2, 0, 3]
+    packed = np.concatenate([x[0, :2], x[2], constant(9, 2)])
+    padded = append_kv(small(), x, x, table, lengths, counts)
+    assert_same_pages(padded, append_kv(small(), packed, packed, table, lengths, counts))
+    written = np.asarray(read_kv(padded, table)[0]).any(axis=(2, 3))
+    assert np.argwhere(written).tolist() == [[0, 7], [0, 8], [2, 0], [2, 1], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    ("rounding", "want"), [("even", [127, 1, -1, 2, -2, 127, 0, 2, -2]), ("away", [127, 1, -1, 2, -2, 127, 1, 3, -3])]
+)
+def test_values_are_rounded_not_truncated(rounding, want):
+    x = constant(0, 1, 1)
+    x[..., :9] = [127, 0.9, -0.9, 1.6, -1.6, 126.6, 0.5, 2.5, -2.5]
+    for got in read_kv(append_kv(small(rounding=rounding), x, x, [[0]], [1]), [[0]]):
+        np.testing.assert_array_equal(got[0, 0, 0, :9], want)
+
+
+def test_the_callers_scales_are_used_and_saturate():
+    x = np.broadcast_to(np.float32([1.1, 500] * 32), (2, 1, 2, 64))
+    cache = append_kv(small(kv_heads=2), x, x, [[0], [1]], [1, 1], k_scale=[0.5, 2], v_scale=[[0.25], [1]])
+    k, v = (np.asarray(y)[:, 0, :, :2] for y in read_kv(cache, [[0], [1]]))
+    np.testing.assert_array_equal(k, [[[1, 63.5], [2, 254]]] * 2)
+    np.testing.assert_array_equal(v, [[[1, 31.75]] * 2, [[1, 127]] * 2])
+
+
+@pytest.mark.parametrize(("table", "length", "count"), [([-1], 0, 1), ([0], 0, 1), ([0], 5, 0), ([-1], -3, 1)])
+def test_padding_and_idle_rows_write_nothing(table, length, count):
+    cache = append_kv(full_of_ones(), constant(9, 1, 1), constant(9, 1, 1), [table], [length], [count])
+    assert_same_pages(cache, full_of_ones())
+    assert not cache.overflowed
+
+
+@pytest.mark.parametrize("table", [[2, -1], [2], [2, 4], [2, -(2**31)]])
+def test_a_token_with_no_page_is_reported_and_harms_no_other(table):
+    cache = append_kv(full_of_ones(), constant(9, 1, 4), constant(9, 1, 4), [table], [18])
+    assert_same_pages(cache, full_of_ones(), pages=(0, 1, 3))
+    np.testing.assert_allclose(read_kv(cache, [[2]])[1][0, :, 0, 0], [1] * 14 + [9] * 2, rtol=1e-6)
+    assert append_kv(cache, constant(9, 1, 4), constant(9, 1, 4), [table], [4]).overflowed
+
+
+@pytest.mark.parametrize(("tokens", "counts"), [((3,), [2, 2]), ((2, 2), [3, 1])])
+def test_counts_beyond_the_tokens_are_reported(tokens, counts):
+    assert append_kv(small(), constant(1, *tokens), constant(1, *tokens), [[0], [1]], [8, 8], counts).overflowed
+
+
+def test_dropped_pages_shift_the_table():
+    x = constant(9, 1, 1)
+    assert_same_pages(
+        append_kv(small(), x, x, [[0, 3]], [16 * 1001 + 2], dropped_pages=[1000]), append_kv(small(), x, x, [[3]], [2])
+    )
+
+
+def test_copy_pages_skips_pairs_with_no_page():
+    x = np.arange(1, 65, dtype=np.float32)[None, :, None, None] * constant(1, 1, 64)
+    cache = append_kv(small(), x, x, [[0, 1, 2, 3]], [64])
+    copied = copy_pages(cache, [1, -1, 2], [0, 2, -1])
+    np.testing.assert_array_equal(read_kv(copied, [[0, 1, 2, 3]]), read_kv(cache, [[1, 1, 2, 3]]))
+
+
+def test_compaction_moves_a_path_across_a_page_edge():
+    x, table = normal(2, 20, 1, 64), [[3, 1], [0, 2]]
+    cache = append_kv(small(), x, -x, table, [20, 20])
+    before, after = read_kv(cache, table), read_kv(compact_kv(cache, table, [14, 10], [[0, 2, 5], [1, -1, -1]]), table)
+    want = np.array(before)
+    want[:, 0, 14:17], want[:, 1, 10] = want[:, 0, [14, 16, 19]], want[:, 1, 11]
+    np.testing.assert_array_equal(after, want)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16, jnp.float32])
+def test_a_donated_cache_is_updated_in_place(dtype):
+    x, append = constant(1, 2, 1), jax.jit(append_kv, donate_argnums=0)
+    temporaries = []
+    for pages in (64, 16384):
+        cache = jax.eval_shape(lambda pages=pages: small(dtype, pages=pages))
+        memory = append.lower(cache, x, x, np.zeros((2, 1), np.int32), np.ones(2, np.int32)).compile().memory_analysis()
+        assert memory.alias_size_in_bytes >= sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(cache))
+        temporaries.append(memory.temp_size_in_bytes)
+    assert temporaries[0] == temporaries[1]
+
+
+@pytest.mark.parametrize(("dtype", "head_dim", "conditioned"), [(jnp.int8, 128, True), (jnp.bfloat16, 64, False)])
+def test_the_kernel_stores_what_it_is_given(mosaic, dtype, head_dim, conditioned):
+    extra = conditioning(2, head_dim) if conditioned else {}
+    cache = small(dtype, page_size=128, kv_heads=2, head_dim=head_dim, **extra)
+    k, v = normal(2, 3, 2, head_dim).astype(jnp.bfloat16)
+    k = keys_for(k, **extra)
+    write = jax.jit(append_kernel.write_tokens)
+    cache = write(cache, k, v, np.array([2, -1, 0], np.int32), np.array([70, 0, 5], np.int32), np.True_)
+    got_k, got_v = (np.asarray(x)[0] for x in read_kv(cache, [[0, 1, 2, 3]]))
+    assert np.flatnonzero(got_v.any(axis=(1, 2))).tolist() == [5, 2 * 128 + 70]
+    for got, want in ((got_k, k), (got_v, v)):
+        assert relative_error(got[[2 * 128 + 70, 5]], want[::2].astype(float)) <= (8e-3 if dtype == jnp.int8 else 0)
+    assert cache.overflowed
