@@ -69,7 +69,8 @@ def sample(
         return jnp.where((x >= least) & (x > floor), (x - logits[best]) / temperature, -jnp.inf)
 
     def weigh_blocks(floor: ArrayLike) -> Array:
-        return jnp.exp(log_weights(blocks, floor)).sum(axis=1)
+        # Without the barrier, XLA reads all the logits again for the sum of these sums.
+        return lax.optimization_barrier(jnp.exp(log_weights(blocks, floor)).sum(axis=1))
 
     def draw(search: tuple[Array, ...]) -> tuple[Array, ...]:
         _, _, attempt, floor, weights = search
