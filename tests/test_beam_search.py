@@ -7,6 +7,7 @@ import pytest
 
 from jaxattn import models
 from jaxattn.beam_search import beam_search
+from tests.step.fixtures import quick_compilation  # noqa: F401
 from tests.step.toys import TOY, VOCAB, Toy, log_softmax, random_prompts
 
 CASES = json.loads((Path(__file__).parent / "cases/beams/smollm2-135m.json").read_text())

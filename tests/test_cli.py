@@ -8,6 +8,7 @@ from jaxattn import cli
 from jaxattn.job import Completion
 from jaxattn.prompts import load_chat_template, read_prompts
 from tests.models.checkpoints import LLAMA, random_tensors, write_checkpoint
+from tests.step.fixtures import quick_compilation  # noqa: F401
 
 CONFIG = LLAMA | {"num_hidden_layers": 1, "head_dim": 64}
 WORDS = ["?", "user", "assistant", "день", "天", *(f"w{i}" for i in range(CONFIG["vocab_size"] - 5))]

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -12,16 +13,18 @@ from jaxattn import job, models
 from jaxattn.generate import generate
 from jaxattn.rotary import Rotary
 from jaxattn.step import Capacity, PromptLookup, Relaxed, Request, ThinkingLimit
+from tests.step.fixtures import expect_preemption, quick_compilation  # noqa: F401
 from tests.step.toys import STATES, TOY, VOCAB, WINDOW, Toy, assert_greedy, mixed_requests, random_prompts, run
 
 CASES = json.loads((Path(__file__).parent / "cases/generate/smollm2-135m.json").read_text())
-ROOMY, TIGHT = {"pages": 128}, {"pages": 24}
+ROOMY, TIGHT = {"pages": None}, {"pages": 24}
 
 
 @pytest.mark.parametrize("pool", [ROOMY, TIGHT], ids=["roomy", "tight"])
 def test_more_requests_than_rows_each_get_what_they_would_alone(pool):
     requests = mixed_requests(0, 40)
-    completions = run(TOY, requests, **pool)
+    with expect_preemption() if pool is TIGHT else contextlib.nullcontext():
+        completions = run(TOY, requests, **pool)
     assert_greedy(TOY, requests, completions)
     assert {completion.finish_reason for completion in completions} == {"end_token", "stop_sequence", "length"}
 
@@ -165,20 +168,20 @@ def test_an_unknown_option_lists_the_known_ones():
 
 
 @pytest.mark.hub
-def test_smollm2_gives_the_tokens_of_transformers_in_any_batch_and_pool():
+def test_smollm2_gives_the_tokens_of_transformers_as_one_batch_and_under_preemption():
     model, cases = models.load(CASES["model"], dtype=jnp.float32), CASES["cases"]
     prompts, expected = [case["prompt_ids"] for case in cases], [case["continuation_ids"] for case in cases]
 
-    def decode(prompts, **options):
-        return generate(model, prompts, cache_dtype=jnp.float32, end_tokens=(), page_size=16, **options)
+    # The pool holds the four prompts with their output, and no more.
+    options = {"cache_dtype": jnp.float32, "end_tokens": (), "max_batch": 4, "page_size": 16, "pages": 25}
 
-    for completion, case in zip(decode(prompts), cases, strict=True):
+    for completion, case in zip(generate(model, prompts, **options), cases, strict=True):
         assert completion.tokens == case["continuation_ids"]
-        # Ten times the most that transformers differs from itself without its cache.
         np.testing.assert_allclose(completion.logprobs, np.array(case["top_logprobs"])[:, 0], atol=1e-3)
-    assert decode(prompts[:1])[0].tokens == expected[0]
-    longest = -(-(max(map(len, prompts)) + 32) // 16)
-    assert [c.tokens for c in decode(prompts + prompts[:2], max_batch=4, pages=longest)] == expected + expected[:2]
+    order = [3, 3, 1, 2, 0]
+    with expect_preemption():
+        completions = generate(model, [prompts[i] for i in order], **options)
+    assert [completion.tokens for completion in completions] == [expected[i] for i in order]
 
 
 @pytest.mark.gpu

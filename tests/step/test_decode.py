@@ -13,6 +13,7 @@ from jaxattn.attention import paged_attention
 from jaxattn.cache import append_kv
 from jaxattn.step import Capacity, Drafter, DraftModel, Request, State, Status, run_steps, step
 from jaxattn.step.decode import adapt_draft_length
+from tests.step.fixtures import quick_compilation  # noqa: F401
 from tests.step.toys import HEAD_DIM, NEARLY_TOY, TOY, Toy, decode_greedily, log_softmax, mixed_requests, random_prompts
 
 take_step = jax.jit(step, donate_argnames="state")
@@ -277,15 +278,13 @@ def test_a_step_refuses_a_drafter_that_the_state_was_not_made_for():
         take_step(TOY, State.create(TOY, SMALL), DRAFTER)
 
 
-@pytest.mark.parametrize(
-    ("drafter", "prefill"), [(None, False), (DRAFTER, True)], ids=["decode", "speculative prefill"]
-)
+@pytest.mark.parametrize(("drafter", "prefill"), [(None, False), (DraftModel(PROBE), True)], ids=["decode", "mixed"])
 def test_steps_alias_the_whole_cache_and_their_temporaries_do_not_grow_with_the_pool(drafter, prefill):
     steps = jax.jit(functools.partial(run_steps, steps=4, prefill=prefill), donate_argnums=1)
 
     def measure(pages):
-        state = State.create.eval_shape(TOY, Capacity(batch=2, max_length=128, pages=pages, page_size=16), drafter)
-        memory = steps.lower(TOY, state, drafter).compile().memory_analysis()
+        state = State.create.eval_shape(PROBE, Capacity(batch=2, max_length=128, pages=pages, page_size=16), drafter)
+        memory = steps.lower(PROBE, state, drafter).compile().memory_analysis()
         cached = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state.caches, state.memory)))
         assert memory.alias_size_in_bytes >= cached
         return memory.temp_size_in_bytes

@@ -1,5 +1,8 @@
 import collections
 import itertools
+import json
+import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -7,14 +10,18 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxattn import models
+from jaxattn.generate import generate
 from jaxattn.nn import DecoderAttention
 from jaxattn.step import Capacity, DraftHead, DraftModel, PromptLookup, Relaxed, Request
 from jaxattn.step.rows import pack_rows
 from tests.step.chi_squared import p_value
+from tests.step.fixtures import expect_preemption, quick_compilation  # noqa: F401
 from tests.step.toys import (
     NEARLY_TOY,
     TOY,
     VOCAB,
+    Toy,
     ToyHead,
     assert_greedy,
     log_softmax,
@@ -39,7 +46,8 @@ def texts(completions):
 @each_drafter
 def test_drafts_do_not_change_greedy_output_with_every_option_and_preemption(draft):
     requests = mixed_requests(0, 60)
-    completions = run(TOY, requests, draft=draft, **TIGHT)
+    with expect_preemption():
+        completions = run(TOY, requests, draft=draft, **TIGHT)
     assert_greedy(TOY, requests, completions)
     assert 0 < acceptance(completions) < 1
 
@@ -71,9 +79,10 @@ def test_a_drafter_that_knows_the_model_has_every_draft_accepted(draft):
 @pytest.mark.parametrize(("relaxed", "is_exact"), [(None, True), (Relaxed(), False)], ids=["exact", "relaxed"])
 def test_only_exact_verification_keeps_the_models_distribution(relaxed, is_exact):
     allowed, prompt, draws = 3, [1, 2], 1500
-    request = Request(prompt, max_new_tokens=4, temperature=4.0, banned_tokens=range(allowed, VOCAB))
+    toy = Toy(np.where(np.arange(VOCAB) < allowed, TOY.table, np.float32("-inf")))
+    request = Request(prompt, max_new_tokens=4, temperature=4.0)
     # Drafts that come from the prompt owe nothing to the model's distribution.
-    completions = run(TOY, [request], draft=DRAFTERS["lookup"], relaxed=relaxed, samples=draws, **TIGHT)
+    completions = run(toy, [request], draft=DRAFTERS["lookup"], relaxed=relaxed, samples=draws, **TIGHT)
     observed = collections.Counter(tuple(completion.tokens[:3]) for completion in completions)
 
     def probability(text):
@@ -124,3 +133,26 @@ class UntrainedHead(nnx.Module):
 
     def logits(self, hidden):
         return self.embed.attend(hidden)
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not os.environ.get("JAXATTN_SLOW_TESTS"), reason="takes minutes; set JAXATTN_SLOW_TESTS=1")
+def test_no_drafter_changes_the_greedy_output_of_smollm2_360m():
+    cases = json.loads((Path(__file__).parents[1] / "cases/generate/smollm2-135m.json").read_text())
+    model = models.load("HuggingFaceTB/SmolLM2-360M-Instruct", dtype=jnp.float32)
+    prompts = [case["prompt_ids"][:40] for case in cases["cases"]] * 2
+    options = {"cache_dtype": jnp.float32, "page_size": 16, "max_batch": 4, "max_new_tokens": 40}
+    options |= {"repetition_penalty": 1.1, "frequency_penalty": [0.1] * 4 + [0.0] * 4, "presence_penalty": 0.1}
+
+    stops = [completion.tokens[20:23] for completion in generate(model, prompts, **options)[:2]]
+    options["stop_sequences"] = [stop for stop in stops if stop]
+    plain = generate(model, prompts, **options)
+    assert {"stop_sequence", "length"} <= {completion.finish_reason for completion in plain}
+
+    head = DraftHead(UntrainedHead(model, nnx.Rngs(0)))
+    for draft in models.load(cases["model"], dtype=jnp.float32), PromptLookup(), head:
+        with expect_preemption():
+            completions = generate(model, prompts, draft=draft, pages=11, **options)
+        assert texts(completions) == texts(plain)
+        assert all(completion.drafted for completion in completions) or isinstance(draft, PromptLookup)
+        assert draft is head or len({completion.accepted for completion in completions}) > 1

@@ -1,0 +1,33 @@
+"""For the modules that compile whole steps."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import pytest
+
+from jaxattn.generate import _Loop
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation():
+    """On a CPU, optimising a step's machine code takes far longer than these tests run it. Import this to use it."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@contextlib.contextmanager
+def expect_preemption():
+    """Fails unless `generate` finds some row without its cache after it has begun its output."""
+    found, collect = [], _Loop._collect
+
+    def watch(loop, *arguments):
+        rows = jax.device_get(loop.state.rows)
+        found.append((rows.is_running & (rows.length > rows.prompt_length) & (rows.cached < rows.length - 1)).any())
+        return collect(loop, *arguments)
+
+    with mock.patch.object(_Loop, "_collect", watch):
+        yield
+    assert any(found), "no row was preempted"
