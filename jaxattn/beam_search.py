@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxattn.job import MAX_BATCH, Completion, Flat, batch_for, fit_capacity, make_requests, progress_bar
+from jaxattn.job import MAX_BATCH, Completion, Flat, batch_for, compile_both, fit_capacity, make_requests, progress_bar
 from jaxattn.step import Model, Request, State
 from jaxattn.step.beams import Extensions, beam_step
 from jaxattn.step.decode import has_prefill
@@ -53,6 +53,7 @@ def beam_search(
     searches = [_Search(request, beams, length_penalty) for request in requests]
     queue, totals = iter(searches), np.zeros((slots, beams), np.float32)
     running: dict[int, _Search] = {}
+    compile_both(_visit, weights, state, totals)
     vacated, prefill, start = list(range(slots)), False, time.perf_counter()
 
     with progress_bar(len(searches), show=progress) as bar:

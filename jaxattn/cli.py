@@ -139,7 +139,9 @@ def _generate(args: argparse.Namespace) -> None:
     writer = _Writer(texts, tokenizer, samples=args.samples or 1, as_json=args.json)
     options = _given(args, "max_new_tokens", "cache_dtype", "max_batch", "pages", "samples", *SAMPLING)
     # A bar and text on one terminal would garble each other.
-    options["progress"] = not sys.stdout.isatty()
+    options["progress"] = bool(args.beams) or not sys.stdout.isatty()
+    if sys.stderr.isatty():
+        print("[compiling, which can take half a minute]", file=sys.stderr)
     try:
         if args.beams:
             completions = [best for best, *_ in beam_search(model, prompts, beams=args.beams, **options)]

@@ -3,7 +3,6 @@
 import collections
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,7 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxattn.job import MAX_BATCH, Completion, Flat, batch_for, fit_capacity, fit_memory, make_requests, progress_bar
+from jaxattn.job import (
+    MAX_BATCH,
+    Completion,
+    Flat,
+    batch_for,
+    compile_both,
+    fit_capacity,
+    fit_memory,
+    make_requests,
+    progress_bar,
+)
 from jaxattn.step import Capacity, Drafter, DraftModel, Emitted, Model, Relaxed, Request, State, Status, run_steps
 from jaxattn.step.decode import has_prefill
 from jaxattn.step.request import check_number
@@ -90,7 +99,7 @@ def generate(
 def _as_drafter(draft: Model | Drafter | None, model: Model) -> Drafter | None:
     if draft is None:
         return None
-    if not hasattr(draft, "propose") and not hasattr(draft, "extend"):
+    if not isinstance(draft, Drafter) and not hasattr(draft, "vocab_size"):
         raise ValueError(f"draft={draft!r:.60} must be a model or a drafter, such as jaxattn.step.PromptLookup()")
     drafter = draft if isinstance(draft, Drafter) else DraftModel(draft)
     if isinstance(drafter, DraftModel) and drafter.model.vocab_size != model.vocab_size:
@@ -138,21 +147,14 @@ class _Loop:
 
     def run(self) -> Iterator[int]:
         """Yields the index of each completion that has changed."""
-        self._compile()
+        compile_both(_visit, self.weights, self.state)
         start, prefill = time.perf_counter(), False
         while self.queue or self.owners:
-            prefill |= self._admit()
-            self.state, report = _visit(self.weights, self.state, prefill=prefill)
-            emitted, status, waiting, has_prefill = jax.device_get(report)
-            prefill = bool(has_prefill)
+            has_started = self._admit()
+            self.state, report = _visit(self.weights, self.state, prefill=bool(prefill or has_started))
+            emitted, status, waiting, prefill = jax.device_get(report)
             yield from self._collect(emitted, status, time.perf_counter() - start)
             self._fork([leader for leader in self.followers if waiting[leader] == 0])
-
-    def _compile(self) -> None:
-        """Compile the two programs side by side. Later calls find them in JAX's cache."""
-        with ThreadPoolExecutor() as threads:
-            lowered = (_visit.lower(self.weights, self.state, prefill=prefill) for prefill in (True, False))
-            list(threads.map(lambda program: program.compile(), lowered))
 
     def _admit(self) -> bool:
         """Start the next groups, each in one row that the others will be forked from. Says whether any started."""

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm  # type: ignore[import-untyped]
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from jaxattn.step import Capacity, Drafter, Model, Request, State
 from jaxattn.step.request import is_sequence
@@ -112,9 +113,8 @@ def fit_memory(model: Model, drafter: Drafter | None, requests: Sequence[Request
     state = State.create.eval_shape(model, capacity, drafter)
     size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves((state.caches, state.memory)))
     memory = jax.local_devices()[0].memory_stats() or {}
-    room = (
-        CACHE_SHARE * (memory["bytes_limit"] - memory["bytes_in_use"]) if "bytes_limit" in memory else HOST_CACHE_BYTES
-    )
+    free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
+    room = CACHE_SHARE * free if free > 0 else HOST_CACHE_BYTES
     if size <= room:
         return capacity
     windows = set(state.windows)
@@ -126,6 +126,13 @@ def fit_memory(model: Model, drafter: Drafter | None, requests: Sequence[Request
 def batch_for(rows: int, max_batch: int | None) -> int:
     """The batch size for a job that could fill this many rows."""
     return min(_power_of_two(rows), max_batch or DEFAULT_BATCH)
+
+
+def compile_both(visit: Any, *arguments: Any) -> None:
+    """Compile a jitted function for both values of `prefill`, side by side. Later calls find them in JAX's cache."""
+    with ThreadPoolExecutor() as threads:
+        lowered = (visit.lower(*arguments, prefill=prefill) for prefill in (True, False))
+        list(threads.map(lambda program: program.compile(), lowered))
 
 
 def progress_bar(total: int, *, show: bool) -> tqdm:

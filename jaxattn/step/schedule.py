@@ -5,10 +5,9 @@ fits the pool alone, so it always advances and every request finishes.
 """
 
 import functools
-from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxattn.cache.pool import PagePool
 from jaxattn.step.capacity import Capacity
@@ -24,21 +23,15 @@ def assign_pages(rows: Rows, pools: Pools, capacity: Capacity) -> tuple[Rows, Po
     loses its pages, and feeds its tokens again when there is room.
     """
     stops = [rows.cached + jnp.minimum(rows.waiting, capacity.lookahead(pool.window)) for pool in pools]
-    wanted = [pool.missing(rows.cached, stop).sum(axis=1) for pool, stop in zip(pools, stops, strict=True)]
-    held = [_held_up_to(rows, pool) for pool in pools]
+    wanted = jnp.stack([pool.missing(rows.cached, stop).sum(axis=1) for pool, stop in zip(pools, stops, strict=True)])
+    room = jnp.stack([pool.pages - _held_up_to(rows, pool) for pool in pools])
 
     # A row starts only if each earlier row can still grow by a page; otherwise it would be preempted at once.
-    will_grow = rows.is_running & (
-        (rows.max_length - 2) // capacity.page_size > (rows.length - 1) // capacity.page_size
-    )
-    spare = jnp.where(rows.is_running & (rows.cached == 0), _sum_before(rows, will_grow), 0)
-    is_short = _any(
-        [h + _sum_before(rows, w) + w + spare > pool.pages for pool, h, w in zip(pools, held, wanted, strict=True)]
-    )
+    will_grow = (rows.max_length - 2) // capacity.page_size > (rows.length - 1) // capacity.page_size
+    spare = jnp.where(rows.is_running & (rows.cached == 0), _sum_before(rows, rows.is_running & will_grow), 0)
+    is_short = (_sum_before(rows, wanted) + wanted + spare > room).any(axis=0)
     is_served = ~is_short & (_sum_before(rows, is_short) == 0)
-    is_preempted = _any(
-        [h + w.sum(where=is_served) > pool.pages for pool, h, w in zip(pools, held, wanted, strict=True)]
-    )
+    is_preempted = (wanted.sum(axis=1, where=is_served, keepdims=True) > room).any(axis=0)
 
     rows, pools = preempt_rows(rows, pools, is_preempted)
     stops = [jnp.where(is_served, stop, 0) for stop in stops]
@@ -60,10 +53,8 @@ def assign_tokens(rows: Rows, pools: Pools, *, each: int, shared: int) -> Int[Ar
 def assign_drafts(rows: Rows, pools: Pools, most: int) -> tuple[Int[Array, " batch"], Pools]:
     """How many drafts each decoding row may add. They get only pages that are left over, and preempt nobody."""
     is_decoding = (rows.waiting == 1) & (rows.length > rows.prompt_length) & (feedable(rows, pools) == 1)
-    # The model adds a token of its own after the drafts.
-    wanted = jnp.where(
-        is_decoding, jnp.minimum(jnp.minimum(rows.draft_length, most), rows.max_length - rows.length - 1), 0
-    )
+    left = rows.max_length - rows.length - 1  # The model adds a token of its own after the drafts.
+    wanted = jnp.where(is_decoding, jnp.minimum(rows.draft_length, jnp.minimum(left, most)), 0)
     pools = tuple(pool.allocate(rows.length, rows.length + wanted) for pool in pools)
     return jnp.minimum(wanted, reach(pools, rows.length) - rows.length), pools
 
@@ -90,10 +81,6 @@ def _held_up_to(rows: Rows, pool: PagePool) -> Int[Array, " batch"]:
     return (first_owner <= rows.rank[:, None]).sum(axis=1)
 
 
-def _sum_before(rows: Rows, values: Array) -> Int[Array, " batch"]:
+def _sum_before(rows: Rows, values: Shaped[Array, "*pools batch"]) -> Int[Array, "*pools batch"]:
     """For each row, the sum over earlier rows. For so few, comparing all pairs takes one kernel and sorting several."""
-    return jnp.where(rows.rank < rows.rank[:, None], values.astype(jnp.int32), 0).sum(axis=1)
-
-
-def _any(conditions: Sequence[Array]) -> Array:
-    return functools.reduce(jnp.logical_or, conditions)
+    return jnp.where(rows.rank < rows.rank[:, None], values[..., None, :].astype(jnp.int32), 0).sum(axis=-1)
