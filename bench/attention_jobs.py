@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxattn
 from bench.shapes import Shape
-from bench.timing import time_us
+from bench.timing import threaded, time_us
 from tests import reference
 
 CALLS = 32
@@ -47,7 +47,7 @@ def chained(attend: Callable, make_cache: Callable, shape: Shape, q_len: int, it
     start = time.perf_counter()
     lone = jax.jit(attend).lower(q, cache_type, *rows).compile()
     compile_s = time.perf_counter() - start
-    chain = jax.jit(chain).lower(q, [cache_type] * copies, *rows).compile()
+    chain = jax.jit(chain, donate_argnums=0).lower(q, [cache_type] * copies, *rows).compile()
     # The check is slow and needs little of the GPU, so it is made now, while other jobs compile.
     cache = make_cache()
     error = check(q, cache, np.asarray(lone(q, cache, *rows)))
@@ -55,9 +55,9 @@ def chained(attend: Callable, make_cache: Callable, shape: Shape, q_len: int, it
 
     def measure() -> dict:
         caches, (on_gpu, *on_gpu_rows) = [make_cache() for _ in range(copies)], jax.device_put((q, *rows))
-        turns, repeats = itertools.cycle(caches), int(np.clip(6e8 // shape.kv_bytes(itemsize), 3, 10))
+        turns, repeats = itertools.cycle(caches), int(np.clip(4e9 // shape.kv_bytes(itemsize), 8, 60)) if calls == CALLS else 2
         return {
-            "us": time_us(lambda: chain(on_gpu, caches, *on_gpu_rows), repeats=repeats) / calls,
+            "us": time_us(threaded(lambda q: chain(q, caches, *on_gpu_rows), jnp.asarray(q)), repeats=repeats, samples=3) / calls,
             "lone_us": time_us(lambda: lone(on_gpu, next(turns), *on_gpu_rows), repeats=calls // 2, samples=3),
             "error": error,
             "compile_s": compile_s,
@@ -130,22 +130,18 @@ def rest_of_layer(shape: Shape) -> Callable[[], dict]:
         return jaxattn.paged_attention(q, cache, table, lengths), cache
 
     def prepare(layer: Callable, **conditioning: np.ndarray) -> Callable[[], float]:
-        def chain(q: jax.Array, caches: list, *rows: jax.Array) -> tuple:
+        def chain(state: tuple[jax.Array, list], *rows: jax.Array) -> tuple:
+            q, caches = state
             for i in range(CALLS):
                 q, caches[i % 2] = layer(q, caches[i % 2], *rows)
             return q, caches
 
         make = jax.jit(lambda: random_cache(shape, jnp.int8, int(table.max()) + 1, **conditioning)).lower().compile()
-        chain = jax.jit(chain, donate_argnums=1).lower(q, [make.out_info] * 2, table, lengths).compile()
+        chain = jax.jit(chain, donate_argnums=0).lower((q, [make.out_info] * 2), table, lengths).compile()
 
         def measure() -> float:
-            caches, (on_gpu, *rows) = [make(), make()], jax.device_put((q, table, lengths))
-
-            def call() -> jax.Array:
-                out, caches[:] = chain(on_gpu, caches, *rows)
-                return out
-
-            return time_us(call) / CALLS
+            rows = jax.device_put((table, lengths))
+            return time_us(threaded(lambda state: chain(state, *rows), (jnp.asarray(q), [make(), make()]))) / CALLS
 
         return measure
 

@@ -31,6 +31,20 @@ def time_us(call: Callable[[], object], *, repeats: int = 10, samples: int = 5) 
     return statistics.median(times) * 1e6
 
 
+def threaded[T](step: Callable[[T], T], state: T) -> Callable[[], T]:
+    """A call that feeds `step` its own last result.
+
+    Donate that argument. When a buffer moves between calls, XLA patches its CUDA graph and the GPU waits meanwhile.
+    """
+
+    def call() -> T:
+        nonlocal state
+        state = step(state)
+        return state
+
+    return call
+
+
 def bare_read_bytes_per_us(nbytes: int = 2**32) -> float:
     """How fast the device sums a large contiguous array: the ceiling for anything that reads memory once."""
     x = jax.jit(lambda: (jnp.arange(nbytes // 4, dtype=jnp.uint32) * jnp.uint32(2654435761)).reshape(-1, 2**14))()

@@ -1,4 +1,4 @@
-"""What the Mosaic GPU kernels share: the card, their launch, and exact products on the tensor cores."""
+"""What the Mosaic GPU kernels share: the card, their launch, and register layouts."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
@@ -14,7 +13,6 @@ type Ref = Any
 
 WGMMA = plgpu.Layout.WGMMA  # [rows, columns] as the tensor cores hold it, in tiles of 64 × 8
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
-FIXED_POINT = 127 * 256  # 1.0, as a high and a low int8 term
 
 
 def is_present() -> bool:
@@ -26,22 +24,29 @@ def multiprocessors() -> int:
     return getattr(jax.local_devices()[0], "core_count", 132)
 
 
-def launch(body: Callable[..., None], *, blocks: int, **declarations: Any) -> Callable[..., Any]:
-    """A kernel of one warpgroup per block. Its layouts are all explicit, which compiles faster than inferring them."""
-    params = plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
-    return plgpu.kernel(body, grid=(blocks,), grid_names=("block",), compiler_params=params, **declarations)
-
-
 def on_gpu_else[T](on_gpu: Callable[[], T], elsewhere: Callable[[], T]) -> T:
     """A process with a GPU can still place a program on its CPU, which is only known when the program is lowered."""
     return lax.platform_dependent(cuda=on_gpu, default=elsewhere)
 
 
-def await_inputs() -> None:
-    """Waits for the previous kernel, whose end this one's start overlaps, and lets the next one start likewise."""
-    if is_present():  # the interpreter has no dependent launch
-        plgpu.griddepcontrol_wait()
-        plgpu.griddepcontrol_launch_dependents()
+def launch(body: Callable[..., None], *, blocks: int, barriers: bool = True, **declarations: Any) -> Callable[..., Any]:
+    """A kernel of one warpgroup per block, with explicit layouts. One that reads nothing it wrote needs no barriers."""
+    params = plgpu.CompilerParams(
+        approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=not barriers
+    )
+    return plgpu.kernel(body, grid=(blocks,), grid_names=("block",), compiler_params=params, **declarations)
+
+
+def block_indices(*minor_sizes: int) -> list[jax.Array]:
+    """This block's indices in a grid whose last axes have these sizes."""
+    indices = [lax.axis_index("block")]
+    for size in reversed(minor_sizes):
+        indices[:1] = lax.div(indices[0], size), lax.rem(indices[0], size)
+    return indices
+
+
+def copy_in(source_gmem: Ref, target_smem: Ref, loaded: Ref) -> None:
+    plgpu.copy_gmem_to_smem(source_gmem, target_smem, loaded, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike, contracted: int | None = None) -> Any:
@@ -86,31 +91,11 @@ def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Any = WGMMA)
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), layout)
 
 
-def write_terms(terms_smem: Ref, x: jax.Array) -> None:
-    """Writes `x`, float32 `[k, columns]` within ±1, as a high and a low term: `[2 * columns, k]` of a narrow type.
-
-    Together they hold 16 bits or more. So the large operand goes to the tensor cores as it is stored, never widened.
-    """
-    columns, dtype = x.shape[1], terms_smem.dtype
-    x = plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED)
-    if dtype == jnp.int8:
-        fixed = jnp.round(x * FIXED_POINT).astype(jnp.int32)
-        terms = (fixed + 128) >> 8, fixed  # the cast keeps the low byte, whose sign the 128 makes up for
-    else:
-        terms = x, x - x.astype(dtype).astype(jnp.float32)
-    for i, term in enumerate(terms):
-        store(terms_smem.at[pl.ds(i * columns, columns)].transpose((1, 0)), term.astype(dtype))
-    plgpu.commit_smem()
+def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
 
 
-def times_terms(a: Ref | jax.Array, terms_smem: Ref) -> jax.Array:
-    """`a @ x` in float32, for the `x` of `write_terms`."""
-    columns, is_int8 = terms_smem.shape[0] // 2, terms_smem.dtype == jnp.int8
-
-    def multiply(acc: Ref) -> jax.Array:
-        plgpu.wgmma(acc, a, terms_smem.transpose((1, 0)))
-        return acc[...]
-
-    both = pl.run_scoped(multiply, plgpu.ACC((a.shape[0], 2 * columns), jnp.int32 if is_int8 else jnp.float32))
-    high, low = both[:, :columns], both[:, columns:]
-    return (high * 256 + low).astype(jnp.float32) * (1 / FIXED_POINT) if is_int8 else high + low
+def split(x: jax.Array, pieces: int, axis: int) -> list[jax.Array]:
+    """`jnp.split`, which kernels lack."""
+    size = x.shape[axis] // pieces
+    return [x[(slice(None),) * axis + (slice(i * size, (i + 1) * size),)] for i in range(pieces)]

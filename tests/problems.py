@@ -13,10 +13,10 @@ from tests import reference
 
 
 def with_nan(cache):
-    """The cache with NaN in every float of its pool."""
+    """The cache with NaN wherever appending NaN would put it: in an 8-bit cache, that is the scales."""
 
     def spoil(x):
-        return x if x.dtype == jnp.int8 else np.full(x.shape, np.nan, x.dtype)
+        return x if x.dtype.itemsize == 1 else np.full(x.shape, np.nan, x.dtype)
 
     values, scales = jax.tree.map(spoil, (cache._values, cache._scales))
     return dataclasses.replace(cache, _keys=spoil(cache._keys), _values=values, _scales=scales)
@@ -128,8 +128,8 @@ class Problem:
     def check(self, implementation, tokens=None):
         (out, lse), (want_out, want_lse) = self.run(implementation, tokens), self.expected()
         assert (out.dtype, lse.dtype) == (self.q.dtype, np.float32)
-        # Rounding the output to bfloat16 alone costs 1.7e-3. Conditioning rounds to tf32 on a GPU.
-        is_exact = self.q.dtype == np.float32 and implementation == "xla" and self.cache._conditioning is None
+        # Rounding the output to bfloat16 alone costs 1.7e-3.
+        is_exact = self.q.dtype == np.float32 and implementation == "xla"
         assert reference.relative_error(out, want_out) <= (2e-6 if is_exact else 4e-3)
         np.testing.assert_allclose(lse, want_lse, atol=2e-5 if is_exact else 1e-2, rtol=0, equal_nan=False)
         assert np.all(out[np.isneginf(want_lse)] == 0)

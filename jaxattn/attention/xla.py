@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.scoring import NOWHERE, Scoring
+from jaxattn.cache.conditioning import mix
 from jaxattn.cache.kv_cache import KVCache, gather_pages
 
 KEYS_PER_STEP = 256
@@ -42,6 +43,8 @@ def _attend_block(
 ) -> tuple[jax.Array, jax.Array]:
     width, q_heads, head_dim = block.q.shape
     q = block.q.astype(jnp.float32).reshape(width, cache.kv_heads, -1, head_dim)
+    if cache._conditioning is not None:
+        q = mix(q)
     pages_per_step = max(1, KEYS_PER_STEP // cache.page_size)
     keys_per_step = pages_per_step * cache.page_size
     chunks = block.span.chunks(keys_per_step, scoring)

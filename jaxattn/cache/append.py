@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxattn import hopper
 from jaxattn.batch import Batch, checked_batch, dropped_tokens, new_token_counts
 from jaxattn.cache import append_kernel
+from jaxattn.cache.conditioning import mix
 from jaxattn.cache.kv_cache import KVCache, check_cache
 from jaxattn.cache.quantize import MIN_SCALE, absmax_scale, saturate
 from jaxattn.checks import FLOAT_DTYPES, as_broadcastable, as_indices, check_dtype
@@ -81,7 +82,9 @@ def _append(
         is_lost |= jnp.any(batch.q_lengths > counts) | (counts.sum() > len(row))
     page = jnp.where(is_real, page, -1)
 
-    k, v = (x.reshape(-1, *x.shape[-2:]) for x in (k, v))
+    k, v = (x.reshape(-1, *x.shape[-2:]).astype(jnp.float32) for x in (k, v))
+    if cache._conditioning is not None:
+        k = cache._conditioning.key(k)
     k_scale, v_scale = (None if x is None else x[row] for x in (k_scale, v_scale))
     with_xla = functools.partial(_write_with_xla, cache, k, v, page, offset, is_lost, k_scale, v_scale)
     if hopper.is_present() and append_kernel.supports(cache) and k_scale is None and v_scale is None and len(k):
@@ -99,9 +102,8 @@ def _write_with_xla(
     k_scale: jax.Array | None,
     v_scale: jax.Array | None,
 ) -> KVCache:
-    k, v = k.astype(jnp.float32), v.astype(jnp.float32)
     if cache._conditioning is not None:
-        k = cache._conditioning.to_stored(k)
+        k = mix(k)
     (k, k_scale), (v, v_scale) = _encode(cache, k, k_scale), _encode(cache, v, v_scale)
     k = jnp.pad(k, ((0, 0), (0, 0), (0, cache._keys.shape[-1] - cache.head_dim)))
     scales = None if k_scale is None or v_scale is None else jnp.stack([k_scale, v_scale], axis=-1)
@@ -174,7 +176,7 @@ def _indices(cache: KVCache, page: jax.Array, offset: jax.Array) -> _Tokens[tupl
     head = page[:, None, None], jnp.arange(cache.kv_heads)[None, :, None], strip
     return _Tokens(
         keys=tuple(x[..., 0] for x in (*head, slot)),
-        values=(*head, jnp.arange(cache.head_dim), slot),
+        values=(*head, *cache._value_index(jnp.arange(cache.head_dim), slot)),
         scales=None if cache._scales is None else (*head, jnp.arange(2) * cache._strip + slot),
     )
 

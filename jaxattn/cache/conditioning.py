@@ -14,25 +14,41 @@ import numpy as np
 from jaxtyping import Array, Float
 
 
+PIECE = 64  # channels that a kernel mixes at once
+
+
 @functools.cache
-def hadamard_signs(size: int) -> np.ndarray:
-    """Sylvester's matrix of ±1; a block-diagonal of them when `size` is no power of two."""
-    block: np.ndarray = np.ones((1, 1))
-    while size % (2 * len(block)) == 0:
-        block = np.kron([[1, 1], [1, -1]], block)
-    return np.kron(np.eye(size // len(block)), block).astype(np.float32)
+def _signs(size: int, block: int) -> np.ndarray:
+    """Sylvester's matrix of ±1 and of `block` rows, repeated along the diagonal."""
+    sylvester: np.ndarray = np.ones((1, 1))
+    while len(sylvester) < block:
+        sylvester = np.kron([[1, 1], [1, -1]], sylvester)
+    return np.kron(np.eye(size // block), sylvester).astype(np.float32)
 
 
-def hadamard_norm(size: int) -> float:
-    """The factor that makes `hadamard_signs` orthonormal."""
-    return (size & -size) ** -0.5
+def _block(head_dim: int) -> int:
+    """The largest power of two that divides `head_dim`."""
+    return head_dim & -head_dim
 
 
-def _mix(x: jax.Array) -> jax.Array:
+def mix(x: jax.Array) -> jax.Array:
     """H · x, which is its own inverse."""
     size = x.shape[-1]
-    # On a GPU, HIGH is tf32: an error of 3e-4, beside int8's 7e-3.
-    return jnp.matmul(x, hadamard_signs(size), precision="high") * hadamard_norm(size)
+    return jnp.matmul(x, _signs(size, _block(size)), precision="highest") * _block(size) ** -0.5
+
+
+def mix_pieces(pieces: list[jax.Array], head_dim: int) -> list[jax.Array]:
+    """For kernels, H is a Kronecker product: this mixes a head's pieces, and `piece_signs` then mixes within each."""
+    block = _block(head_dim)
+    return [
+        functools.reduce(jnp.add, (x if sign > 0 else -x for x, sign in zip(pieces, row, strict=True) if sign))
+        * block**-0.5
+        for row in _signs(len(pieces), max(1, block // PIECE))
+    ]
+
+
+def piece_signs(head_dim: int) -> np.ndarray:
+    return _signs(PIECE, min(_block(head_dim), PIECE))
 
 
 @jax.tree_util.register_dataclass
@@ -43,14 +59,16 @@ class KeyConditioning:
     mean: Float[Array, "kv_heads head_dim"]
     scale: Float[Array, "kv_heads head_dim"]
 
-    def to_stored(self, k: jax.Array) -> jax.Array:
-        return _mix((k - self.mean) / self.scale)
-
-    def from_stored(self, k: jax.Array) -> jax.Array:
-        return _mix(k) * self.scale + self.mean
+    def key(self, k: jax.Array) -> jax.Array:
+        """The stored key, before `mix`."""
+        return (k - self.mean) / self.scale
 
     def query(self, q: jax.Array) -> jax.Array:
-        return _mix(q * _per_query_head(self.scale, q))
+        """The query used, before `mix`."""
+        return q * _per_query_head(self.scale, q)
+
+    def restore(self, stored: jax.Array) -> jax.Array:
+        return mix(stored) * self.scale + self.mean
 
     def dot_offset(self, q: jax.Array) -> Float[Array, "... q_heads"]:
         """What q·k exceeds the product of the conditioned pair by. It is the same for every key."""

@@ -15,6 +15,7 @@ from jaxattn.checks import FLOAT_DTYPES, as_indices, check_count, check_dtype, c
 
 TILE = 64  # tokens that a kernel takes at once: the rows of one tensor-core product
 KEY_ALIGNMENT = 32  # channels that one int8 tensor-core product contracts
+FOLD = True
 MAX_INDEX = 2**31 - 1
 
 
@@ -23,12 +24,14 @@ MAX_INDEX = 2**31 - 1
 class KVCache:
     """One layer's pool of key and value pages. It is a pytree: pass it in, donate it, and take the new one back.
 
-    Its fields are not public. A page is cut into strips of at most one kernel tile, so that each copy is contiguous.
-    Values are stored transposed, because int8 tensor cores can only contract an operand's last axis.
+    Its fields are not public.
     """
 
+    # A page is cut into strips of at most one kernel tile, so that each copy is contiguous. Values are transposed,
+    # because 8-bit tensor cores can only contract an operand's last axis. Where that leaves rows of 64 bytes, which TMA
+    # reads 1.4% slower than rows of 128, the second half of the channels is folded beside the first.
     _keys: Float[Array, "pages kv_heads strips strip key_width"]
-    _values: Float[Array, "pages kv_heads strips head_dim strip"]
+    _values: Float[Array, "pages kv_heads strips head_dim/fold fold*strip"]
     _scales: Float[Array, "pages kv_heads strips 2*strip"] | None  # a strip's key scales, then its value scales
     _overflowed: Int[Array, "1"]  # not bool, which kernels cannot write
     _conditioning: KeyConditioning | None
@@ -72,10 +75,12 @@ class KVCache:
             raise NotImplementedError(f"{head_axis=} is not supported yet; call jaxattn inside your own jax.shard_map")
         strip = TILE if page_size % TILE == 0 else page_size
         strips = (pages, kv_heads, page_size // strip)
+        is_quantized = jnp.dtype(dtype).itemsize == 1
+        fold = 2 if FOLD and is_quantized and strip == TILE and head_dim % 128 == 0 else 1
         return cls(
             jnp.zeros((*strips, strip, math.ceil(head_dim / KEY_ALIGNMENT) * KEY_ALIGNMENT), dtype),
-            jnp.zeros((*strips, head_dim, strip), dtype),
-            jnp.zeros((*strips, 2 * strip), jnp.float32) if jnp.dtype(dtype).itemsize == 1 else None,
+            jnp.zeros((*strips, head_dim // fold, fold * strip), dtype),
+            jnp.zeros((*strips, 2 * strip), jnp.float32) if is_quantized else None,
             jnp.zeros(1, jnp.int32),
             _conditioning(key_mean, key_scale, kv_heads, head_dim),
             rounding,
@@ -95,7 +100,7 @@ class KVCache:
 
     @property
     def head_dim(self) -> int:
-        return self._values.shape[-2]
+        return self._values.shape[-2] * self._fold
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -109,6 +114,15 @@ class KVCache:
     @property
     def _strip(self) -> int:
         return self._keys.shape[-2]
+
+    @property
+    def _fold(self) -> int:
+        return self._values.shape[-1] // self._strip
+
+    def _value_index[T: (int, jax.Array)](self, channel: T, slot: jax.Array) -> tuple[T, jax.Array]:
+        """The row and column of a value's channel in its strip."""
+        rows = self._values.shape[-2]
+        return channel % rows, channel // rows * self._strip + slot
 
     def _has_page(self, page: jax.Array) -> jax.Array:
         return (page >= 0) & (page < self.pages)
@@ -151,7 +165,8 @@ def gather_pages(cache: KVCache, pages: Int[Array, " n"]) -> tuple[jax.Array, ja
         x = jnp.where(cache._has_page(pages)[:, None, None, None, None], x, 0)
         return jnp.moveaxis(x, 1, 3).reshape(-1, cache.kv_heads, cache.head_dim)
 
-    k, v = take(cache._keys)[..., : cache.head_dim], take(cache._values).mT
+    k = take(cache._keys)[..., : cache.head_dim]
+    v = jnp.concatenate(jnp.split(take(cache._values), cache._fold, axis=-1), axis=-2).mT
     if cache._scales is not None:
         k_scale, v_scale = jnp.split(take(cache._scales), 2, axis=-1)
         k, v = k * k_scale[..., None], v * v_scale[..., None]
@@ -171,7 +186,7 @@ def _read(cache: KVCache, page_table: jax.Array) -> tuple[jax.Array, jax.Array]:
     k, v = jax.vmap(gather_pages, (None, 0))(cache, page_table)
     if cache._conditioning is not None:
         has_page = jnp.repeat(cache._has_page(page_table), cache.page_size, axis=1)
-        k = jnp.where(has_page[..., None, None], cache._conditioning.from_stored(k), 0)
+        k = jnp.where(has_page[..., None, None], cache._conditioning.restore(k), 0)
     return k, v
 
 

@@ -32,7 +32,8 @@ def absmax_scale(absmax: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 def saturate(x: jax.Array, dtype: DTypeLike, rounding: Rounding = "even") -> jax.Array:
     """Rounds float32 `x` to `dtype`. A plain cast would cut integers toward zero and turn fp8's overflow into NaN."""
-    x = jnp.clip(x, -largest(dtype), largest(dtype))
+    # NaN is stored as 0, and lives on in the token's scale. So kernels need not look for it among unused values.
+    x = jnp.where(x == x, jnp.clip(x, -largest(dtype), largest(dtype)), 0)
     if jnp.issubdtype(dtype, jnp.integer):
         x = lax.round(
             x, lax.RoundingMethod.TO_NEAREST_EVEN if rounding == "even" else lax.RoundingMethod.AWAY_FROM_ZERO

@@ -147,14 +147,23 @@ def test_a_donated_cache_is_updated_in_place(dtype):
     assert temporaries[0] == temporaries[1]
 
 
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn])
+def test_nan_is_kept_in_the_scale_alone(dtype):
+    x = constant(np.nan, 1, 1)
+    cache = append_kv(small(dtype), x, x, [[0]], [1])
+    assert np.isnan(read_kv(cache, [[0]])[1][0, 0]).all()
+    assert np.isfinite(np.asarray(cache._values).astype(float)).all()
+
+
 @pytest.mark.parametrize(("dtype", "head_dim", "conditioned"), [(jnp.int8, 128, True), (jnp.bfloat16, 64, False)])
 def test_the_kernel_stores_what_it_is_given(mosaic, dtype, head_dim, conditioned):
     extra = conditioning(2, head_dim) if conditioned else {}
     cache = small(dtype, page_size=128, kv_heads=2, head_dim=head_dim, **extra)
-    k, v = normal(2, 3, 2, head_dim).astype(jnp.bfloat16)
+    k, v = normal(2, 3, 2, head_dim).astype(jnp.bfloat16).astype(np.float32)
     k = keys_for(k, **extra)
     write = jax.jit(append_kernel.write_tokens)
-    cache = write(cache, k, v, np.array([2, -1, 0], np.int32), np.array([70, 0, 5], np.int32), np.True_)
+    before_mixing = cache._conditioning.key(k) if conditioned else k
+    cache = write(cache, before_mixing, v, np.array([2, -1, 0], np.int32), np.array([70, 0, 5], np.int32), np.True_)
     got_k, got_v = (np.asarray(x)[0] for x in read_kv(cache, [[0, 1, 2, 3]]))
     assert np.flatnonzero(got_v.any(axis=(1, 2))).tolist() == [5, 2 * 128 + 70]
     for got, want in ((got_k, k), (got_v, v)):

@@ -1,13 +1,11 @@
-"""The Hopper decode kernel: an online softmax over a worker's stretch of tiles (see schedule.py).
+"""The Hopper decode kernel. Each worker, a block of one warpgroup, walks its team's stretch of tiles (schedule.py).
 
-Keys lie on the tensor cores' 64 rows and a segment's few queries on their columns, so a tile takes two products:
+Keys lie on the tensor cores' 64 rows and a worker's few queries on their columns, so a tile takes two products:
 
     dots = K · Qᵀ   [keys, columns]          out += Vᵀ · weights   [channels, columns]
 
-Tiles come from global memory by TMA into a ring of shared-memory stages, running ahead across segments; each copy
-signals its stage's `tile_loaded`. The queries and the weights pass through shared memory as two narrow terms, so an int8
-tile is multiplied where it lands. The softmax state stays in registers. A run ends by writing its normalised output and
-its base-2 log-sum-exp, for combine.py.
+Tiles run ahead into shared memory, across runs (tiles.py), and so do the next run's queries, which signal `q_loaded`.
+Queries and weights pass through shared memory as terms (terms.py). A run ends by writing its part, for combine.py.
 """
 
 import functools
@@ -21,243 +19,191 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn import hopper
-from jaxattn.attention.blocks import Chunks, Span
-from jaxattn.attention.kernels.schedule import BlockPlan, Schedule, WorkerPlan, read_plan
+from jaxattn.attention.kernels import terms
+from jaxattn.attention.kernels.schedule import Schedule, TeamPlan, read_plan
+from jaxattn.attention.kernels.softmax import Softmax
+from jaxattn.attention.kernels.tiles import Cursor, Ring, Tile, Tiles, strip_pools
 from jaxattn.attention.scoring import NOWHERE, Scoring
+from jaxattn.cache.conditioning import PIECE, mix_pieces
 from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.cache.quantize import MIN_SCALE
-from jaxattn.hopper import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
-
-LOWEST = float(jnp.finfo(jnp.float32).min)  # a finite peak keeps -inf minus -inf out of the sums
-LOG2_E = math.log2(math.e)
+from jaxattn.hopper import PER_COLUMN, WGMMA, Ref, load, spread
 
 
 class Operands(NamedTuple):
-    """The kernel's inputs. In `bias`, the first two axes may have size 1."""
+    """The kernel's inputs. Among the last five, a `blocks` or `heads` axis may have size 1."""
 
-    q: Ref  # [segments, queries, channels]
+    q: Ref  # [blocks, heads, queries, channels]
     page_table: Ref  # [blocks, max_pages]
     block_plan: Ref
-    worker_plan: Ref
-    positions: Ref  # [blocks, columns]
-    slopes: Ref | None  # [heads, columns]
-    dot_offset: Ref | None  # [segments, columns]
+    team_plan: Ref
+    signs: Ref | None  # [PIECE, PIECE]: the Hadamard matrix of a conditioned cache
+    positions: Ref  # [blocks, heads, 1, columns]
+    slopes: Ref | None  # [blocks, heads, 1, columns]
+    dot_offset: Ref | None  # [blocks, heads, 1, columns]
     bias: Ref | None  # [blocks, heads, keys, columns]
-    tree_positions: Ref | None  # [blocks, TILE + q_len + TILE, columns]
+    tree_positions: Ref | None  # [blocks, heads, TILE + q_len + TILE, columns]
 
 
-class Cursor(NamedTuple):
-    """A tile of the line."""
-
-    segment: jax.Array
-    nth: jax.Array
-
-
-class Softmax(NamedTuple):
-    """A run's state. `total` is summed over the keys only at the end, since that sum crosses warps."""
-
-    out: jax.Array  # [channels, columns]
-    peak: jax.Array  # [columns]
-    total: jax.Array  # [TILE, columns]
+class Scratch(NamedTuple):
+    ring: Ring
+    q_smem: Ref
+    q_loaded: Ref
+    q_terms: Ref
+    weight_terms: Ref
+    out_smem: Ref
+    signs_smem: Ref | None
+    piece_terms: Ref | None
 
 
-def attend_runs(operands: Operands, cache: KVCache, scoring: Scoring, schedule: Schedule) -> tuple[jax.Array, jax.Array]:
-    """The output `[parts, queries, channels]` and log-sum-exp `[parts, columns]` of every run."""
-    heads, queries, columns, stages = schedule.heads, schedule.queries, schedule.columns, schedule.stages
-    channels, key_width = operands.q.shape[-1], cache._keys.shape[-1]
-    strip, strips = cache._strip, TILE // cache._strip
-    is_int8, has_scales = cache.dtype == jnp.int8, cache._scales is not None
-    term_dtype = jnp.float16 if cache.dtype == jnp.float8_e4m3fn else cache.dtype
-    scores_shape, out_shape = (TILE, columns), (channels, columns)
-    sink_tiles = scoring.sink_chunks(TILE)
+class Progress(NamedTuple):
+    step: jax.Array
+    part: jax.Array
+    cursor: Cursor
+    ahead: Cursor  # the next tile to fetch
 
-    v_shape = (stages, strips, channels, strip)
-    scratch = {
-        "k_smem": hopper.operand((stages, TILE, key_width), cache.dtype),
-        "v_smem": hopper.operand(v_shape, cache.dtype) if strips == 1 else plgpu.SMEM(v_shape, cache.dtype),
-        "scales_smem": plgpu.SMEM((stages, 2 * TILE), jnp.float32),
-        "q_smem": plgpu.SMEM((columns, channels), operands.q.dtype),
-        "q_terms": hopper.operand((2 * columns, channels), term_dtype, contracted=key_width),
-        "weight_terms": hopper.operand((2 * columns, TILE), term_dtype),
-        "out_smem": plgpu.SMEM((columns, channels), jnp.float32),
-        "q_loaded": plgpu.Barrier(),
-        "tile_loaded": plgpu.Barrier(num_arrivals=strips * (2 + has_scales), num_barriers=stages),
-    }
 
-    def decode(
-        gmem: Operands, pools: tuple[Ref, ...], out_gmem: Ref, lse_gmem: Ref, *,
-        k_smem: Ref, v_smem: Ref, scales_smem: Ref, q_smem: Ref, q_terms: Ref, weight_terms: Ref, out_smem: Ref,
-        q_loaded: Ref, tile_loaded: Ref,
-    ) -> None:  # fmt: skip
-        def block_of(segment: jax.Array) -> tuple[jax.Array, BlockPlan]:
-            block = lax.div(jnp.minimum(segment, schedule.segments - 1), heads)
-            return block, read_plan(BlockPlan, gmem.block_plan, block)
+def attend_runs(operands: Operands, cache: KVCache, scoring: Scoring, schedule: Schedule) -> list[jax.Array]:
+    """Every part's output `[parts, heads, queries, channels]` and base-2 log-sum-exp `[parts, heads, columns]`."""
+    columns, channels, dtype = schedule.columns, schedule.channels, cache.dtype
+    is_conditioned = operands.signs is not None
+    scratch = Scratch(
+        ring=Ring.declare(cache, schedule),
+        q_smem=plgpu.SMEM((columns, channels), operands.q.dtype),
+        q_loaded=plgpu.Barrier(),
+        q_terms=terms.buffer(channels, columns, dtype, contracted=cache._keys.shape[-1]),
+        weight_terms=terms.buffer(cache._fold * TILE, cache._fold * columns, dtype),
+        out_smem=plgpu.SMEM((columns, channels), jnp.float32),
+        signs_smem=hopper.operand((PIECE, PIECE), dtype) if is_conditioned else None,
+        piece_terms=terms.buffer(PIECE, columns, dtype) if is_conditioned else None,
+    )
+    out_type = [
+        jax.ShapeDtypeStruct((schedule.parts, schedule.heads, *shape), jnp.float32)
+        for shape in ((schedule.queries, channels), (columns,))
+    ]
 
-        def look_up(cursor: Cursor) -> tuple[jax.Array, list[jax.Array]]:
-            """A tile's first slot, and the page of each of its strips."""
-            block, plan = block_of(cursor.segment)
-            tile = Chunks(plan.tiles, plan.skipped, sink_tiles).nth(cursor.nth) if scoring.sliding_window else cursor.nth
-            entries = (lax.div(tile * strips + i, cache.page_size // strip) for i in range(strips))
-            return tile * TILE, [gmem.page_table[block, jnp.minimum(x, gmem.page_table.shape[1] - 1)] for x in entries]
+    def decode(gmem: Operands, pools_gmem: list[Ref], out_gmem: Ref, lse_gmem: Ref, smem: Scratch) -> None:
+        _Worker(cache, scoring, schedule, gmem, pools_gmem, smem).work(out_gmem, lse_gmem)
 
-        def advance(cursor: Cursor) -> Cursor:
-            is_last = cursor.nth + 1 == block_of(cursor.segment)[1].tiles
-            return Cursor(cursor.segment + is_last.astype(jnp.int32), jnp.where(is_last, 0, cursor.nth + 1))
+    kernel = hopper.launch(decode, blocks=schedule.teams * schedule.heads, out_type=out_type, scratch_types=[scratch])
+    return kernel(operands, strip_pools(cache))
 
-        def fetch_tile(segment: jax.Array, slot: jax.Array, pages: list[jax.Array], stage: jax.Array | int) -> None:
-            kv_head = lax.div(lax.rem(segment, heads), heads // cache.kv_heads)
-            per_page = cache.page_size // strip
-            for i, page in enumerate(pages):
-                # A page that does not exist is masked later; until then, any other will do.
-                source = (jnp.clip(page, 0, cache.pages - 1) * cache.kv_heads + kv_head) * per_page
-                source += lax.rem(lax.div(slot, strip), per_page)
-                targets = (
-                    k_smem.at[stage, pl.ds(i * strip, strip)],
-                    v_smem.at[stage, i, pl.ds(0, cache.head_dim)],
-                    scales_smem.at[stage, pl.ds(i * 2 * strip, 2 * strip)],
-                )
-                for pool, target in zip(pools, targets, strict=False):
-                    copy_in(pool.at[source], target, tile_loaded.at[stage])
 
-        def fetch_q(segment: jax.Array) -> None:
-            # The spare columns hold anything: no product or sum mixes columns.
-            copy_in(gmem.q.at[segment], q_smem.at[pl.ds(0, queries)], q_loaded)
+class _Worker:
+    def __init__(
+        self, cache: KVCache, scoring: Scoring, schedule: Schedule, gmem: Operands, pools_gmem: list[Ref], smem: Scratch
+    ) -> None:
+        self.cache, self.scoring, self.schedule, self.gmem, self.smem = cache, scoring, schedule, gmem, smem
+        self.scores_shape = (TILE, schedule.columns)
+        team, self.head = hopper.block_indices(schedule.heads)
+        self.plan = read_plan(TeamPlan, gmem.team_plan, team)
+        kv_head = lax.div(self.head, schedule.heads // cache.kv_heads)
+        self.tiles = Tiles(cache, scoring, kv_head, pools_gmem, gmem.page_table, gmem.block_plan, smem.ring)
 
-        def stage_q() -> jax.Array:
-            """Leaves the queries in `q_terms`, each divided by its largest channel, which is returned."""
-            plgpu.barrier_wait(q_loaded)
-            q = hopper.load_transposed(q_smem).astype(jnp.float32)
-            largest = jnp.maximum(jnp.abs(q).max(axis=0), MIN_SCALE)
-            hopper.write_terms(q_terms, q * spread(1 / largest, q.shape, 1))
-            return largest
+    def work(self, out_gmem: Ref, lse_gmem: Ref) -> None:
+        plan, tiles = self.plan, self.tiles
+        first = ahead = Cursor(plan.block, plan.nth)
+        pl.when(plan.steps > 0)(lambda: self.fetch_q(first.block))
+        for stage in range(self.schedule.stages):
+            pl.when(stage < plan.steps)(functools.partial(tiles.fetch, tiles.look_up(ahead), stage))
+            ahead = tiles.advance(ahead)
+        if self.gmem.signs is not None:
+            hopper.store(self.smem.signs_smem, load(self.gmem.signs, plgpu.Layout.WGMMA_8BIT))
 
-        def key_positions(cursor: Cursor, shape: tuple[int, int], axis: int) -> jax.Array:
-            (first_slot, pages), (_, plan) = look_up(cursor), block_of(cursor.segment)
-            # The slots of a missing page count as past the end.
-            starts = [jnp.where(cache._has_page(page), first_slot, plan.end) for page in pages]
-            slot = by_strip(starts, shape, axis) + plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
-            return Span(plan.start, plan.end, plan.dropped).positions(slot, scoring, cache.page_size)
+        def run_and_write(progress: Progress) -> Progress:
+            softmax, after = self.run(progress)
+            self.write(softmax, out_gmem.at[progress.part, self.head], lse_gmem.at[progress.part, self.head])
+            return after
 
-        def token_scales(stage: jax.Array, which: int) -> jax.Array:
-            # Key and value scales alternate by strip, so each strip's line up with its rows in a window of its own.
-            windows = (scales_smem.at[stage, pl.ds((i + which) * strip, TILE)] for i in range(strips))
-            return by_strip([spread(load(x, PER_ROW), scores_shape, 0) for x in windows], scores_shape, 0)
-
-        def keys(stage: jax.Array) -> Ref | jax.Array:
-            if cache.dtype == term_dtype:
-                return k_smem.at[stage]
-            return plgpu.load(k_smem.at[stage], layout=WGMMA).astype(term_dtype)
-
-        def values(stage: jax.Array, cursor: Cursor) -> Ref | jax.Array:
-            if is_int8 and strips == 1:
-                return v_smem.at[stage, 0]
-            layout = plgpu.Layout.WGMMA_8BIT if is_int8 else WGMMA
-            pieces = [plgpu.load(v_smem.at[stage, i], layout=layout, optimized=strips == 1) for i in range(strips)]
-            v = jnp.concatenate(pieces, axis=1).astype(term_dtype)
-            # An unused slot may hold NaN, which a weight of 0 would not remove.
-            return v if is_int8 else jnp.where(key_positions(cursor, v.shape, 1) != NOWHERE, v, 0)
-
-        def per_query(ref: Ref | None, row: jax.Array) -> jax.Array | None:
-            return None if ref is None else spread(load(ref.at[row], PER_COLUMN), scores_shape, 1)
-
-        def in_tree(cursor: Cursor, key: jax.Array) -> jax.Array:
-            if gmem.tree_positions is None:
-                return key
-            (first_slot, _), (block, plan) = look_up(cursor), block_of(cursor.segment)
-            first = jnp.clip(first_slot - plan.tree_start, -TILE, gmem.tree_positions.shape[1] - 2 * TILE)
-            is_new = plgpu.broadcasted_iota(jnp.int32, scores_shape, 0, layout=WGMMA) + first >= 0
-            moved = load(gmem.tree_positions.at[block, pl.ds(first + TILE, TILE)], WGMMA)
-            return jnp.where(is_new & (key != NOWHERE), moved, key)
-
-        def tile_bias(cursor: Cursor) -> jax.Array | None:
-            if gmem.bias is None:
-                return None
-            indices = block_of(cursor.segment)[0], lax.rem(cursor.segment, heads)
-            block, head = (x if size > 1 else 0 for x, size in zip(indices, gmem.bias.shape, strict=False))
-            first_slot = jnp.minimum(look_up(cursor)[0], gmem.bias.shape[2] - TILE)
-            return load(gmem.bias.at[block, head, pl.ds(first_slot, TILE)], WGMMA)
-
-        def accumulate(state: Softmax, logits: jax.Array, log_v_scale: jax.Array | float, v: Ref) -> Softmax:
-            """Weights are probabilities times value scales. Each tile's largest is 1, so that 16 bits suffice."""
-            log_weights = logits + log_v_scale
-            tile_peak = jnp.maximum(log_weights.max(axis=0), LOWEST)
-            hopper.write_terms(weight_terms, jnp.exp2(log_weights - spread(tile_peak, scores_shape, 1)))
-            peak = jnp.maximum(state.peak, tile_peak)
-            decay, gain = jnp.exp2(state.peak - peak), jnp.exp2(tile_peak - peak)
-            total = state.total * spread(decay, scores_shape, 1) + jnp.exp2(logits - spread(peak, scores_shape, 1))
-            mixed = hopper.times_terms(v, weight_terms)
-            return Softmax(state.out * spread(decay, out_shape, 1) + mixed * spread(gain, out_shape, 1), peak, total)
-
-        def write_part(state: Softmax, part: jax.Array) -> None:
-            total = state.total.sum(axis=0)
-            out = state.out * spread(jnp.where(total == 0, 0.0, 1 / total), out_shape, 1)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            hopper.store(out_smem.transpose((1, 0)), plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED))
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, queries)], out_gmem.at[part])
-            hopper.store(lse_gmem.at[part], state.peak + jnp.log2(total))
-
-        def run(carry: tuple[jax.Array, Cursor, Cursor]) -> tuple[jax.Array, Cursor, Cursor]:
-            first_step, (segment, first_nth), ahead = carry
-            block, plan = block_of(segment)
-            count = schedule.run_tiles or jnp.minimum(plan.tiles - first_nth, work.steps - first_step)
-            after = advance(Cursor(segment, first_nth + count - 1))
-            query = per_query(gmem.positions, block)
-            dot_offset, slope = per_query(gmem.dot_offset, segment), per_query(gmem.slopes, lax.rem(segment, heads))
-            q_scale = spread(stage_q(), scores_shape, 1)
-            pl.when(first_step + count < work.steps)(lambda: fetch_q(after.segment))
-
-            def visit_tile(i: jax.Array, carry: tuple[Softmax, Cursor]) -> tuple[Softmax, Cursor]:
-                state, ahead = carry
-                step, cursor = first_step + i, Cursor(segment, first_nth + i)
-                stage = lax.rem(step, stages)
-                # These loads from global memory overlap the wait.
-                upcoming, further = look_up(ahead), advance(ahead)
-                key, bias = key_positions(cursor, scores_shape, 0), tile_bias(cursor)
-                key_in_tree = in_tree(cursor, key)
-                plgpu.barrier_wait(tile_loaded.at[stage])
-
-                dots = hopper.times_terms(keys(stage), q_terms.at[:, pl.ds(0, key_width)]) * q_scale
-                log_v_scale: jax.Array | float = 0.0
-                if has_scales:
-                    dots *= token_scales(stage, 0)
-                    log_v_scale = jnp.where(key == NOWHERE, 0.0, jnp.log2(jnp.maximum(token_scales(stage, 1), MIN_SCALE)))
-                logits = scoring.logits(dots, query, key_in_tree, dot_offset, slope, bias) * LOG2_E
-                state = accumulate(state, logits, log_v_scale, values(stage, cursor))
-                pl.when(step + stages < work.steps)(lambda: fetch_tile(ahead.segment, *upcoming, stage))
-                return state, further
-
-            empty = Softmax(hopper.full(out_shape, 0), hopper.full((columns,), LOWEST, PER_COLUMN), hopper.full(scores_shape, 0))
-            state, ahead = lax.fori_loop(0, count, visit_tile, (empty, ahead))
-            write_part(state, schedule.part(segment, worker * work.share + first_step, work.share))
-            return first_step + count, after, ahead
-
-        hopper.await_inputs()
-        worker = lax.axis_index("block")
-        work = read_plan(WorkerPlan, gmem.worker_plan, worker)
-        first = ahead = Cursor(work.segment, work.nth)
-        pl.when(work.steps > 0)(lambda: fetch_q(first.segment))
-        for stage in range(stages):
-            pl.when(stage < work.steps)(functools.partial(fetch_tile, ahead.segment, *look_up(ahead), stage))
-            ahead = advance(ahead)
-        lax.while_loop(lambda carry: carry[0] < work.steps, run, (jnp.int32(0), first, ahead))
+        lax.while_loop(lambda x: x.step < plan.steps, run_and_write, Progress(jnp.int32(0), plan.part, first, ahead))
         plgpu.wait_smem_to_gmem(0)
 
-    out_type = (
-        jax.ShapeDtypeStruct((schedule.parts, queries, channels), jnp.float32),
-        jax.ShapeDtypeStruct((schedule.parts, columns), jnp.float32),
-    )
-    pools = [x.reshape(-1, *x.shape[3:]) for x in (cache._keys, cache._values, cache._scales) if x is not None]
-    return hopper.launch(decode, blocks=schedule.workers, out_type=out_type, scratch_types=scratch)(operands, pools)
+    def run(self, progress: Progress) -> tuple[Softmax, Progress]:
+        tiles, ring, steps, stages = self.tiles, self.smem.ring, self.plan.steps, self.schedule.stages
+        block, first = progress.cursor
+        left = tiles.look_up(progress.cursor).plan.tiles - first
+        count = self.schedule.run_tiles or jnp.minimum(left, steps - progress.step)
+        after = tiles.advance(Cursor(block, first + count - 1))
+        query, dot_offset, slope = (
+            self.per_query(x, block) for x in (self.gmem.positions, self.gmem.dot_offset, self.gmem.slopes)
+        )
+        q_scale = spread(self.stage_q(), self.scores_shape, 1)
+        pl.when(progress.step + count < steps)(lambda: self.fetch_q(after.block))
 
+        def visit(i: jax.Array, carry: tuple[Softmax, Cursor]) -> tuple[Softmax, Cursor]:
+            softmax, ahead = carry
+            step = progress.step + i
+            stage = lax.rem(step, stages)
+            # These loads from global memory overlap the wait.
+            tile, upcoming, further = tiles.look_up(Cursor(block, first + i)), tiles.look_up(ahead), tiles.advance(ahead)
+            key = tiles.positions(tile, self.scores_shape, 0)
+            key_in_tree, bias = self.in_tree(block, tile, key), self.bias(block, tile)
+            plgpu.barrier_wait(ring.loaded.at[stage])
 
-def by_strip(choices: list[jax.Array], shape: tuple[int, int], axis: int) -> jax.Array:
-    """Takes each strip of a tile from its own choice. The tile's keys lie along `axis`."""
-    index, chosen = plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA), choices[0]
-    for i, choice in enumerate(choices[1:], 1):
-        chosen = jnp.where(index >= i * TILE // len(choices), choice, chosen)
-    return chosen
+            k = ring.k_smem.at[stage]
+            dots = terms.multiply(k, self.smem.q_terms.at[:, pl.ds(0, k.shape[1])]) * q_scale
+            log_v_scale: jax.Array | float = 0.0
+            if self.cache._scales is not None:
+                k_scale, v_scale = tiles.scales(stage, self.scores_shape)
+                dots *= k_scale
+                log_v_scale = jnp.where(key == NOWHERE, 0.0, jnp.log2(jnp.maximum(v_scale, MIN_SCALE)))
+            logits = self.scoring.logits(dots, query, key_in_tree, dot_offset, slope, bias) * math.log2(math.e)
+            softmax = softmax.add(
+                logits, log_v_scale, lambda x: tiles.weighted_values(tile, stage, x, self.smem.weight_terms)
+            )
+            pl.when(step + stages < steps)(lambda: tiles.fetch(upcoming, stage))
+            return softmax, further
 
+        empty = Softmax.empty(self.schedule.channels, self.schedule.columns)
+        softmax, ahead = lax.fori_loop(0, count, visit, (empty, progress.ahead))
+        return softmax, Progress(progress.step + count, progress.part + 1, after, ahead)
 
-def copy_in(source_gmem: Ref, target_smem: Ref, loaded: Ref) -> None:
-    plgpu.copy_gmem_to_smem(source_gmem, target_smem, loaded, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+    def fetch_q(self, block: jax.Array) -> None:
+        # The spare columns hold anything: no product or sum mixes columns.
+        target = self.smem.q_smem.at[pl.ds(0, self.schedule.queries)]
+        hopper.copy_in(self.gmem.q.at[block, self.head], target, self.smem.q_loaded)
+
+    def stage_q(self) -> jax.Array:
+        """Leaves the queries in `q_terms`, in the basis of the stored keys, and returns each one's scale."""
+        smem = self.smem
+        plgpu.barrier_wait(smem.q_loaded)
+        q = hopper.load_transposed(smem.q_smem).astype(jnp.float32)
+        if smem.signs_smem is not None:
+
+            def mix_within(piece: jax.Array) -> jax.Array:
+                scale = terms.write_scaled(smem.piece_terms, piece)
+                return terms.multiply(smem.signs_smem, smem.piece_terms) * spread(scale, piece.shape, 1)
+
+            pieces = mix_pieces(hopper.split(q, len(q) // PIECE, axis=0), self.cache.head_dim)
+            q = jnp.concatenate([mix_within(piece) for piece in pieces])
+        return terms.write_scaled(smem.q_terms, q)
+
+    def write(self, softmax: Softmax, out_gmem: Ref, lse_gmem: Ref) -> None:
+        out, lse = softmax.result()
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        hopper.store(self.smem.out_smem.transpose((1, 0)), plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED))
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(self.smem.out_smem.at[pl.ds(0, self.schedule.queries)], out_gmem)
+        hopper.store(lse_gmem, lse)
+
+    def own(self, ref: Ref, block: jax.Array) -> Ref:
+        """This worker's slice of an operand that may broadcast over blocks and heads."""
+        return ref.at[block if ref.shape[0] > 1 else 0, self.head if ref.shape[1] > 1 else 0]
+
+    def per_query(self, ref: Ref | None, block: jax.Array) -> Ref:
+        return None if ref is None else spread(load(self.own(ref, block).at[0], PER_COLUMN), self.scores_shape, 1)
+
+    def bias(self, block: jax.Array, tile: Tile) -> jax.Array | None:
+        if self.gmem.bias is None:
+            return None
+        ref = self.own(self.gmem.bias, block)
+        return load(ref.at[pl.ds(jnp.minimum(tile.first_slot, ref.shape[0] - TILE), TILE)], WGMMA)
+
+    def in_tree(self, block: jax.Array, tile: Tile, key: jax.Array) -> jax.Array:
+        """The keys' positions as each query finds them."""
+        if self.gmem.tree_positions is None:
+            return key
+        ref = self.own(self.gmem.tree_positions, block)
+        first = jnp.clip(tile.first_slot - tile.plan.tree_start, -TILE, ref.shape[0] - 2 * TILE)
+        is_new = (hopper.iota(key.shape, 0) + first >= 0) & (key != NOWHERE)
+        return jnp.where(is_new, load(ref.at[pl.ds(first + TILE, TILE)], WGMMA), key)

@@ -7,8 +7,9 @@ from jax.typing import DTypeLike
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.combine import combine
 from jaxattn.attention.kernels.decode import Operands, attend_runs
-from jaxattn.attention.kernels.schedule import MAX_COLUMNS, Schedule, plan, round_up
+from jaxattn.attention.kernels.schedule import MAX_QUERIES, Schedule, plan, round_up
 from jaxattn.attention.scoring import Scoring
+from jaxattn.cache.conditioning import piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
 
 
@@ -24,7 +25,7 @@ def obstacle(cache: KVCache) -> str | None:
 
 
 def max_width(group: int) -> int:
-    return max(1, MAX_COLUMNS // group)
+    return max(1, MAX_QUERIES // group)
 
 
 def attend(
@@ -40,7 +41,7 @@ def attend(
     schedule = Schedule.choose(blocks, cache, batch_invariant)
     group, padded_group = q_heads // cache.kv_heads, schedule.heads // cache.kv_heads * schedule.queries // width
 
-    def by_segment(x: jax.Array) -> jax.Array:
+    def by_worker(x: jax.Array) -> jax.Array:
         """`[blocks, width, q_heads, n]` as `[blocks, heads, queries, n]`. With one token a row, that is no copy."""
         if x.shape[2] == 1:
             x = jnp.broadcast_to(x, (len(x), width, schedule.queries // width, x.shape[3]))
@@ -50,35 +51,38 @@ def attend(
         return x.swapaxes(1, 2).reshape(len(x), schedule.heads, schedule.queries, -1)
 
     def by_head(x: jax.Array) -> jax.Array:
+        """The inverse of `by_worker`."""
         x = x.reshape(count, schedule.heads, width, -1, x.shape[-1]).swapaxes(1, 2)
         return x.reshape(count, width, cache.kv_heads, padded_group, -1)[:, :, :, :group].reshape(count, width, q_heads, -1)
 
     def in_columns(x: jax.Array) -> jax.Array:
         """`[blocks, width, q_heads, n]` as `[blocks, heads, n, columns]`."""
-        return _pad(by_segment(x).mT, 3, schedule.columns)
+        return _pad(by_worker(x).mT, 3, schedule.columns)
 
-    def per_query(x: jax.Array) -> jax.Array:
-        return in_columns(x[..., None]).reshape(-1, schedule.columns)
+    def per_query(x: jax.Array | None) -> jax.Array | None:
+        return None if x is None else in_columns(x[..., None])
 
     bias = tree = None
     if blocks.bias is not None:
         keys = blocks.page_table.shape[1] * cache.page_size
         bias = in_columns(_pad(jnp.broadcast_to(blocks.bias, (*blocks.bias.shape[:3], keys)), 3, round_up(keys, TILE)))
     if blocks.tree_positions is not None:
-        tree = jnp.pad(in_columns(blocks.tree_positions[:, :, None])[:, 0], ((0, 0), (TILE, TILE), (0, 0)))
-    block_plan, worker_plan = plan(blocks, scoring, schedule)
+        tree = jnp.pad(in_columns(blocks.tree_positions[:, :, None]), ((0, 0), (0, 0), (TILE, TILE), (0, 0)))
+    block_plan, team_plan = plan(blocks, scoring, schedule)
     operands = Operands(
-        q=by_segment(_pad(blocks.q, 3, round_up(head_dim, 64))).reshape(schedule.segments, schedule.queries, -1),
+        q=by_worker(_pad(blocks.q, 3, schedule.channels)),
         page_table=blocks.page_table,
         block_plan=block_plan,
-        worker_plan=worker_plan,
+        team_plan=team_plan,
+        signs=cache._conditioning and piece_signs(head_dim).astype(cache.dtype),
         positions=per_query(blocks.positions[..., None]),
-        slopes=None if slopes is None else per_query(slopes[None, None]),
-        dot_offset=None if blocks.dot_offset is None else per_query(blocks.dot_offset),
+        slopes=per_query(None if slopes is None else slopes[None, None]),
+        dot_offset=per_query(blocks.dot_offset),
         bias=bias,
         tree_positions=tree,
     )
-    out, lse = combine(*attend_runs(operands, cache, scoring, schedule), block_plan, schedule, dtype)
+    outs, lses = attend_runs(operands, cache, scoring, schedule)
+    out, lse = combine(outs, lses, block_plan, schedule, dtype)
     return by_head(out[..., :head_dim]), by_head(lse[..., None])[..., 0]
 
 

@@ -1,24 +1,26 @@
 """How the decode kernel's work is shaped, and dealt to the card.
 
-A *segment* is one query block with one key head, and a *tile* is 64 of its keys. All tiles of all segments stand in
-one line, and each worker takes an equal stretch of it, so that every worker reads as much however ragged the rows are.
-The part of a segment that falls to one worker is a *run*, and each run leaves one partial result.
+A *tile* is 64 keys of a query block. All tiles of all blocks stand in one line, and each *team* takes an equal stretch
+of it, so that every team reads as much however ragged the rows are. A team has one *worker* per key head, so the heads
+of a page, which are neighbours in memory, are read together. The piece of a block that falls to one team is a *run*, and
+each run leaves one partial result, or *part*.
 """
 
 import dataclasses
-import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax.experimental.pallas import cdiv
 
 from jaxattn import hopper
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.scoring import Scoring
 from jaxattn.cache.kv_cache import TILE, KVCache
+from jaxattn.packing import row_starts
 
-MAX_COLUMNS = 32  # queries of a segment; more would not fit in registers
+MAX_QUERIES = 32  # of a worker; more would not fit in registers
+MAX_PARTS = 33  # of a block, that the merge loads at once
 SMEM_BYTES = 224 * 1024  # of a multiprocessor
 INVARIANT_RUN = 8  # tiles of every run under batch_invariant
 OVERRIDES: dict = {}
@@ -30,59 +32,58 @@ def round_up[T: (int, jax.Array)](x: T, multiple: int) -> T:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """What shapes and the card decide."""
+    """What the shapes and the card decide."""
 
-    heads: int  # segments of a block: a key head has several if its group is too large for one
-    queries: int  # of a segment
-    segments: int
-    workers: int
+    blocks: int
+    heads: int  # workers of a team; a key head has several if its group is too large for one
+    queries: int  # of a worker
+    channels: int  # of a head, padded to the tensor cores' 64 rows
+    teams: int
     stages: int  # tiles that a worker has in flight
-    run_tiles: int | None  # if set, runs are cut from each segment's start, wherever it stands in the line
-    parts: int  # room for partial results
+    run_tiles: int | None  # if set, runs are cut from each block's start, wherever it stands in the line
+    parts: int
 
     @property
     def columns(self) -> int:
         return round_up(self.queries, 8)
 
     @classmethod
-    def choose(cls, blocks: QueryBlocks, cache: KVCache, batch_invariant: bool) -> "Schedule":
+    def choose(cls, blocks: QueryBlocks, cache: KVCache, batch_invariant: bool) -> Self:
         count, width, q_heads, head_dim = blocks.q.shape
         group = q_heads // cache.kv_heads
-        splits = math.ceil(group / MAX_COLUMNS)
-        heads, queries = cache.kv_heads * splits, width * math.ceil(group / splits)
-        columns, channels = round_up(queries, 8), round_up(head_dim, 64)
+        splits = cdiv(group, MAX_QUERIES)
+        heads, queries, channels = cache.kv_heads * splits, width * cdiv(group, splits), round_up(head_dim, 64)
 
-        # Four workers hide each other's waits, if their registers and at least two stages each fit.
+        # Workers on one multiprocessor hide each other's waits. Each needs its registers, and two stages at least.
+        out_size = round_up(queries, 8) * channels
         stage_bytes = TILE * (2 * channels * cache.dtype.itemsize + 8)
-        other_bytes = 4096 + columns * channels * 12
-        most = 4 if columns * channels <= 1024 else 2
-        resident = max(1, min(most, SMEM_BYTES // (2 * stage_bytes + other_bytes)))
-        stages = min(4, (SMEM_BYTES // resident - other_bytes) // stage_bytes)
-        resident, stages = OVERRIDES.get("resident", resident), OVERRIDES.get("stages", stages)
+        other_bytes = 12 * out_size + 4096 * (1 + cache.dtype.itemsize)
+        resident = max(1, min(4 if out_size <= 1024 else 2, SMEM_BYTES // (2 * stage_bytes + other_bytes)))
+        # With few blocks, more than two would only leave more parts to merge.
+        resident = min(resident, max(2, count * heads * MAX_PARTS // hopper.multiprocessors()))
+        resident = OVERRIDES.get("resident", resident)
+        stages = OVERRIDES.get("stages", min(4, (SMEM_BYTES // resident - other_bytes) // stage_bytes))
 
-        segments, most_tiles = count * heads, math.ceil(blocks.page_table.shape[1] * cache.page_size / TILE)
-        workers = min(resident * hopper.multiprocessors(), segments * most_tiles)
+        most_tiles = cdiv(blocks.page_table.shape[1] * cache.page_size, TILE)
+        teams = min(max(1, resident * hopper.multiprocessors() // heads), count * most_tiles)
         return cls(
+            blocks=count,
             heads=heads,
             queries=queries,
-            segments=segments,
-            workers=workers,
+            channels=channels,
+            teams=teams,
             stages=stages,
             run_tiles=INVARIANT_RUN if batch_invariant else None,
-            parts=segments * math.ceil(most_tiles / INVARIANT_RUN) if batch_invariant else workers + segments,
+            parts=count * cdiv(most_tiles, INVARIANT_RUN) if batch_invariant else teams + count,
         )
-
-    def part(self, segment: jax.Array, place: jax.Array, share: jax.Array) -> jax.Array:
-        """Which partial result holds the tile at `place` in the line. A segment's are consecutive."""
-        return lax.div(place, self.run_tiles) if self.run_tiles else lax.div(place, share) + segment
 
 
 class BlockPlan(NamedTuple):
     """A query block's row of the plan."""
 
-    place: jax.Array  # of its first tile in the line
-    tiles: jax.Array  # of each of its segments
-    share: jax.Array  # tiles of a worker
+    first_part: jax.Array
+    last_part: jax.Array
+    tiles: jax.Array
     skipped: jax.Array  # tiles between the sink tokens and the window
     start: jax.Array
     end: jax.Array
@@ -90,34 +91,37 @@ class BlockPlan(NamedTuple):
     tree_start: jax.Array
 
 
-class WorkerPlan(NamedTuple):
-    """A worker's row of the plan."""
+class TeamPlan(NamedTuple):
+    """A team's row of the plan: where it starts, and how many tiles it takes. Each run fills the next part."""
 
-    segment: jax.Array  # where it starts
-    nth: jax.Array  # its first tile in that segment
+    block: jax.Array
+    nth: jax.Array
+    part: jax.Array
     steps: jax.Array
-    share: jax.Array
 
 
-def read_plan[T: (BlockPlan, WorkerPlan)](kind: type[T], plan_gmem: hopper.Ref, row: jax.Array) -> T:
+def read_plan[T: (BlockPlan, TeamPlan)](kind: type[T], plan_gmem: hopper.Ref, row: jax.Array) -> T:
     return kind(*(plan_gmem[row, i] for i in range(len(kind._fields))))
 
 
 def plan(blocks: QueryBlocks, scoring: Scoring, schedule: Schedule) -> tuple[jax.Array, jax.Array]:
-    """The rows of each block and each worker. They depend on the lengths alone, so XLA shares them between layers."""
-    chunks = blocks.span.chunks(TILE, scoring)
-    # An empty block visits one tile too, and sees nothing in it. Then no segment needs a case of its own.
-    tiles = round_up(jnp.maximum(chunks.total, 1), schedule.run_tiles or 1)
-    work = tiles * schedule.heads
-    ends = jnp.cumsum(work)
-    share = round_up((ends[-1] + (schedule.workers - 1)) // schedule.workers, schedule.run_tiles or 1)
+    """The rows of each block and of each team. They depend on the lengths alone, so XLA shares them between layers."""
+    grain, chunks = schedule.run_tiles or 1, blocks.span.chunks(TILE, scoring)
+    # An empty block visits one tile too, and sees nothing in it. Then no block needs a case of its own.
+    tiles = round_up(jnp.maximum(chunks.total, 1), grain)
+    starts, total = row_starts(tiles), tiles.sum()
+    share = round_up(cdiv(total, schedule.teams), grain)
 
-    place = jnp.arange(schedule.workers) * share
-    block = jnp.minimum(jnp.searchsorted(ends, place, side="right", method="compare_all"), len(work) - 1)
-    head, nth = jnp.divmod(place - (ends - work)[block], tiles[block])
-    segment = jnp.minimum(block * schedule.heads + head, schedule.segments - 1)
+    def part(block: jax.Array, place: jax.Array) -> jax.Array:
+        """Which part holds the tile at this place in the line."""
+        return place // grain if schedule.run_tiles else place // share + block
 
+    block = jnp.arange(schedule.blocks)
+    parts = part(block, starts), part(block, starts + tiles - 1)
     tree_start = jnp.zeros_like(tiles) if blocks.tree_start is None else blocks.tree_start
-    by_block = BlockPlan(ends - work, tiles, share, chunks.skipped, *blocks.span, tree_start)
-    by_worker = WorkerPlan(segment, nth, jnp.clip(ends[-1] - place, 0, share), share)
-    return jnp.stack(jnp.broadcast_arrays(*by_block), axis=1), jnp.stack(jnp.broadcast_arrays(*by_worker), axis=1)
+    by_block = BlockPlan(*parts, tiles, chunks.skipped, *blocks.span, tree_start)
+
+    place = jnp.minimum(jnp.arange(schedule.teams) * share, total)
+    block = jnp.searchsorted(starts, place, side="right", method="compare_all") - 1
+    by_team = TeamPlan(block, place - starts[block], part(block, place), jnp.minimum(total - place, share))
+    return jnp.stack(by_block, axis=1), jnp.stack(by_team, axis=1)

@@ -1,0 +1,144 @@
+"""A worker's tiles: where they are in the pool, and how they reach shared memory.
+
+They come by TMA into a ring of stages, and each copy signals its stage's `loaded` barrier. A tile of small pages is
+put together from several strips.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxattn import hopper
+from jaxattn.attention.blocks import Chunks, Span
+from jaxattn.attention.kernels import terms
+from jaxattn.attention.kernels.schedule import BlockPlan, Schedule, read_plan
+from jaxattn.attention.scoring import NOWHERE, Scoring
+from jaxattn.cache.kv_cache import TILE, KVCache
+from jaxattn.hopper import PER_ROW, WGMMA, Ref
+
+
+class Cursor(NamedTuple):
+    """A place in the line of tiles."""
+
+    block: jax.Array
+    nth: jax.Array
+
+
+class Tile(NamedTuple):
+    plan: BlockPlan
+    first_slot: jax.Array
+    pages: list[jax.Array]  # of each strip, as the table has them
+
+
+class Ring(NamedTuple):
+    k_smem: Ref
+    v_smem: Ref
+    scales_smem: Ref
+    loaded: Ref
+
+    @classmethod
+    def declare(cls, cache: KVCache, schedule: Schedule) -> "Ring":
+        stages, strips = schedule.stages, TILE // cache._strip
+        v_shape = (stages, strips, schedule.channels // cache._fold, cache._fold * cache._strip)
+        return cls(
+            hopper.operand((stages, TILE, cache._keys.shape[-1]), cache.dtype),
+            hopper.operand(v_shape, cache.dtype) if strips == 1 else plgpu.SMEM(v_shape, cache.dtype),
+            plgpu.SMEM((stages, 2 * TILE), jnp.float32),
+            plgpu.Barrier(num_arrivals=strips * len(strip_pools(cache)), num_barriers=stages),
+        )
+
+
+def strip_pools(cache: KVCache) -> list[jax.Array]:
+    """The keys, values and any scales, each with one leading axis that counts strips."""
+    return [x.reshape(-1, *x.shape[3:]) for x in (cache._keys, cache._values, cache._scales) if x is not None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """The tiles of one key head. Only the shapes of `cache` are used; its data is in `pools_gmem`."""
+
+    cache: KVCache
+    scoring: Scoring
+    kv_head: jax.Array
+    pools_gmem: list[Ref]
+    table_gmem: Ref
+    plan_gmem: Ref
+    ring: Ring
+
+    def look_up(self, cursor: Cursor) -> Tile:
+        """The cursor may be past the line's end, and the tile past the table's."""
+        (blocks, max_pages), strip = self.table_gmem.shape, self.cache._strip
+        block = jnp.minimum(cursor.block, blocks - 1)
+        plan, index = read_plan(BlockPlan, self.plan_gmem, block), cursor.nth
+        if self.scoring.sliding_window:
+            index = Chunks(plan.tiles, plan.skipped, self.scoring.sink_chunks(TILE)).nth(index)
+        entries = (lax.div(index * TILE + slot, self.cache.page_size) for slot in range(0, TILE, strip))
+        return Tile(plan, index * TILE, [self.table_gmem[block, jnp.minimum(x, max_pages - 1)] for x in entries])
+
+    def advance(self, cursor: Cursor) -> Cursor:
+        is_last = cursor.nth + 1 == self.look_up(cursor).plan.tiles
+        return Cursor(cursor.block + is_last.astype(jnp.int32), jnp.where(is_last, 0, cursor.nth + 1))
+
+    def fetch(self, tile: Tile, stage: jax.Array | int) -> None:
+        cache, ring, strip = self.cache, self.ring, self.cache._strip
+        per_page = cache.page_size // strip
+        for i, page in enumerate(tile.pages):
+            # A page that does not exist is masked later; until then, any other will do.
+            source = (jnp.clip(page, 0, cache.pages - 1) * cache.kv_heads + self.kv_head) * per_page
+            source += lax.rem(lax.div(tile.first_slot, strip), per_page)
+            targets = (
+                ring.k_smem.at[stage, pl.ds(i * strip, strip)],
+                ring.v_smem.at[stage, i, pl.ds(0, cache.head_dim // cache._fold)],
+                ring.scales_smem.at[stage, pl.ds(i * 2 * strip, 2 * strip)],
+            )
+            for pool, target in zip(self.pools_gmem, targets, strict=False):
+                hopper.copy_in(pool.at[source], target, ring.loaded.at[stage])
+
+    def positions(self, tile: Tile, shape: tuple[int, ...], axis: int) -> jax.Array:
+        """The positions of the tile's keys, along `axis`."""
+        plan = tile.plan
+        # The slots of a missing page count as past the end.
+        starts = [jnp.where(self.cache._has_page(page), tile.first_slot, plan.end) for page in tile.pages]
+        slot = _by_strip(starts, shape, axis) + hopper.iota(shape, axis)
+        return Span(plan.start, plan.end, plan.dropped).positions(slot, self.scoring, self.cache.page_size)
+
+    def scales(self, stage: jax.Array, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
+        """The key scale and value scale of each row."""
+        strip = self.cache._strip
+        # Key and value scales alternate by strip, so each strip's line up with its rows in a window of its own.
+        windows = (self.ring.scales_smem.at[stage, pl.ds(start, TILE)] for start in range(0, TILE + 1, strip))
+        loaded = [hopper.spread(hopper.load(window, PER_ROW), shape, 0) for window in windows]
+        return _by_strip(loaded[:-1], shape, 0), _by_strip(loaded[1:], shape, 0)
+
+    def weighted_values(self, tile: Tile, stage: jax.Array, weights: jax.Array, weight_terms: Ref) -> jax.Array:
+        """Vᵀ · weights, as `[channels, columns]`."""
+        if self.cache._fold == 1:
+            terms.write(weight_terms, weights)
+            return terms.multiply(self._values(tile, stage), weight_terms)
+        # A row holds two channels' tokens, so each half of it meets the weights in columns of its own.
+        zeros = hopper.full(weights.shape, 0)
+        terms.write(weight_terms, jnp.block([[weights, zeros], [zeros, weights]]))
+        return jnp.concatenate(hopper.split(terms.multiply(self._values(tile, stage), weight_terms), 2, axis=1))
+
+    def _values(self, tile: Tile, stage: jax.Array) -> Any:
+        # An unused slot may hold NaN, which a weight of 0 would not remove. An 8-bit cache has its NaN in the scales.
+        strips, is_finite = len(tile.pages), self.cache._scales is not None
+        if is_finite and strips == 1:
+            return self.ring.v_smem.at[stage, 0]
+        layout = plgpu.Layout.WGMMA_8BIT if is_finite else WGMMA
+        pieces = (self.ring.v_smem.at[stage, i] for i in range(strips))
+        v = jnp.concatenate([plgpu.load(piece, layout=layout, optimized=strips == 1) for piece in pieces], axis=1)
+        return v if is_finite else jnp.where(self.positions(tile, v.shape, 1) != NOWHERE, v, 0)
+
+
+def _by_strip(choices: list[jax.Array], shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Takes each strip of a tile from its own choice. The tile's keys lie along `axis`."""
+    chosen = choices[0]
+    for i, choice in enumerate(choices[1:], 1):
+        chosen = jnp.where(hopper.iota(shape, axis) >= i * TILE // len(choices), choice, chosen)
+    return chosen
