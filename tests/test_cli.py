@@ -67,6 +67,11 @@ def test_with_a_drafter_the_command_reports_the_acceptance_rate(run, folder):
     assert re.search(r" [1-9]\d* of \d+ drafts accepted \(\d+%\)", err)
 
 
+def test_one_beam_starts_like_the_greedy_text(run):
+    status, out, _ = run("w1 w2", "--beams", 1)
+    assert (status, len(out.split()), out.split()[0]) == (0, 20, run("w1 w2")[1].split()[0])
+
+
 def test_ctrl_c_keeps_the_finished_completions(run, tmp_path, monkeypatch):
     def interrupted(*_, on_update, **__):
         on_update(0, Completion([5], [-1.0]))

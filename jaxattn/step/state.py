@@ -45,6 +45,8 @@ class State:
     @jax.jit(static_argnames="capacity")
     def create(model: Model, capacity: Capacity, drafter: Drafter | None = None) -> "State":
         """A state with every row empty. Give the step the same drafter."""
+        if jax.dtypes.canonicalize_dtype(int) != jnp.int32:
+            raise ValueError("jax_enable_x64 is on, but the step needs int32; use `with jax.enable_x64(False):`")
         windows = (*model.windows, *(drafter.windows if drafter else ()))
         pools = tuple(
             PagePool.create(

@@ -273,6 +273,11 @@ def test_admission_refuses_what_the_state_cannot_hold():
         state.admit({4: Request([1])})
 
 
+def test_64_bit_mode_is_refused_with_the_way_out():
+    with jax.enable_x64(True), pytest.raises(ValueError, match=r"enable_x64\(False\)"):
+        State.create(TOY, SMALL)
+
+
 def test_a_step_refuses_a_drafter_that_the_state_was_not_made_for():
     with pytest.raises(ValueError, match=r"State\.create"):
         take_step(TOY, State.create(TOY, SMALL), DRAFTER)

@@ -152,7 +152,7 @@ def test_no_drafter_changes_the_greedy_output_of_smollm2_360m():
     head = DraftHead(UntrainedHead(model, nnx.Rngs(0)))
     for draft in models.load(cases["model"], dtype=jnp.float32), PromptLookup(), head:
         with expect_preemption():
-            completions = generate(model, prompts, draft=draft, pages=11, **options)
+            completions = generate(model, prompts, draft=draft, pages=8, **options)
         assert texts(completions) == texts(plain)
         assert all(completion.drafted for completion in completions) or isinstance(draft, PromptLookup)
         assert draft is head or len({completion.accepted for completion in completions}) > 1
