@@ -1,8 +1,28 @@
-"""Decode attention for JAX."""
+"""Decode attention for JAX: Pallas GPU kernels over a paged int8 KV cache."""
 
+from jaxattn import models, nn, packing, step
 from jaxattn.attention import merge_attention, paged_attention
 from jaxattn.batch import Batch
+from jaxattn.beam_search import beam_search
 from jaxattn.cache import KVCache, append_kv, read_kv
+from jaxattn.generate import generate
+from jaxattn.job import Completion
 from jaxattn.rotary import Rotary, apply_rotary
 
-__all__ = ["Batch", "KVCache", "Rotary", "append_kv", "apply_rotary", "merge_attention", "paged_attention", "read_kv"]
+__all__ = [
+    "Batch",
+    "Completion",
+    "KVCache",
+    "Rotary",
+    "append_kv",
+    "apply_rotary",
+    "beam_search",
+    "generate",
+    "merge_attention",
+    "models",
+    "nn",
+    "packing",
+    "paged_attention",
+    "read_kv",
+    "step",
+]

@@ -117,13 +117,15 @@ class Tiles:
 
     def weighted_values(self, tile: Tile, stage: jax.Array, weights: jax.Array, weight_terms: Ref) -> jax.Array:
         """Vᵀ · weights, as `[channels, columns]`."""
+        # First, so that the fence in `terms.write` also orders any read of the stage before its next copy.
+        values = self._values(tile, stage)
         if self.cache._fold == 1:
             terms.write(weight_terms, weights)
-            return terms.multiply(self._values(tile, stage), weight_terms)
+            return terms.multiply(values, weight_terms)
         # A row holds two channels' tokens, so each half of it meets the weights in columns of its own.
         zeros = hopper.full(weights.shape, 0)
         terms.write(weight_terms, jnp.block([[weights, zeros], [zeros, weights]]))
-        return jnp.concatenate(hopper.split(terms.multiply(self._values(tile, stage), weight_terms), 2, axis=1))
+        return jnp.concatenate(hopper.split(terms.multiply(values, weight_terms), 2, axis=1))
 
     def _values(self, tile: Tile, stage: jax.Array) -> Any:
         # An unused slot may hold NaN, which a weight of 0 would not remove. An 8-bit cache has its NaN in the scales.
