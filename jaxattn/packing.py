@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxattn.checks import as_indices
@@ -44,8 +45,9 @@ def pack(
     x: Shaped[Array, "batch q_len *rest"], counts: Int[Array, " batch"], tokens: int
 ) -> Shaped[Array, " tokens *rest"]:
     """Lays the first `counts` tokens of each row end to end, then zeros. Check `counts.sum() <= tokens`."""
-    row, column, is_real = token_layout(counts, (tokens,))
-    return _take(x.reshape(-1, *x.shape[2:]), jnp.where(is_real, row * x.shape[1] + column, -1))
+    row, column, is_real = token_layout(as_indices("counts", counts, batch=len(x)), (tokens,))
+    is_real &= column < x.shape[1]  # or a count that is too large would take the next row's tokens
+    return _take(lax.collapse(x, 0, 2), jnp.where(is_real, row * x.shape[1] + column, -1))
 
 
 def unpack(
@@ -83,6 +85,8 @@ def partition(
 
     `capacities` are the sizes of the two results; by default each can hold every token.
     """
+    if capacities is not None and (len(capacities) != 2 or min(capacities) < 0):
+        raise ValueError(f"{capacities=} must be two sizes of at least 0, one for each class")
     classes = as_indices("classes", jnp.asarray(classes).astype(jnp.int32), tokens=len(x))
     parts, overflowed = [], jnp.bool_(False)
     for which, capacity in enumerate(capacities or (len(x), len(x))):
@@ -109,6 +113,8 @@ def classes_from_hybrid_meta(hybrid_meta: Int[Array, "groups 5"], tokens: int) -
 
     A stage's groups must lie end to end in that stage's array, in their packed order, as FastDeploy builds them.
     """
+    if jnp.asarray(hybrid_meta).shape == (0, 5):
+        return jnp.full(tokens, -1, jnp.int32)
     stage, _, _, start, end = as_indices("hybrid_meta", hybrid_meta, groups=None, columns=5).T
     token = jnp.arange(tokens)[:, None]
     covers = (start <= token) & (token < end)
