@@ -1,0 +1,129 @@
+"""A wrong call fails while it is traced, with an error that names the argument."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn import KVCache, append_kv, merge_attention, paged_attention, read_kv
+
+SIZES = {"pages": 4, "page_size": 16, "kv_heads": 2, "head_dim": 8}
+CONDITIONED = {"key_mean": np.zeros((2, 8)), "key_scale": np.ones((2, 8))}
+ROWS = {"page_table": np.zeros((3, 2), int), "lengths": np.ones(3, int)}
+KV, Q = np.ones((3, 1, 2, 8)), np.ones((3, 1, 4, 8))
+
+BAD_ROWS = [
+    ({"page_table": np.zeros(3, int)}, "page_table has shape"),
+    ({"page_table": np.zeros((2, 2), int)}, "page_table has shape .*batch=3"),
+    ({"page_table": np.zeros((3, 0), int)}, "page_table has shape .*not empty"),
+    ({"page_table": np.zeros((3, 2))}, "page_table has dtype float32"),
+    ({"lengths": 1}, "lengths has shape"),
+    ({"lengths": np.ones(3)}, "lengths has dtype float32"),
+    ({"q_lengths": np.ones(2, int)}, "q_lengths has shape"),
+    ({"dropped_pages": np.ones(2, int)}, "dropped_pages has shape"),
+]
+
+
+def trace(function, create=None, **arguments):
+    jax.eval_shape(lambda: function(cache=KVCache.create(**SIZES | (create or {})), **arguments))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pages": 0}, "pages=0"),
+        ({"page_size": 16.0}, "page_size=16.0"),
+        ({"kv_heads": True}, "kv_heads=True"),
+        ({"head_dim": -8}, "head_dim=-8"),
+        ({"pages": 2**26}, "use fewer pages"),
+        ({"dtype": jnp.int4}, "dtype int4; use one of int8"),
+        ({"rounding": "up"}, "rounding='up'"),
+        ({"key_mean": np.zeros((2, 8))}, "key_mean and key_scale go together"),
+        (CONDITIONED | {"key_scale": np.ones(8)}, "key_scale has shape"),
+    ],
+)
+def test_create_names_a_bad_argument(change, message):
+    with pytest.raises(ValueError, match=message):
+        trace(lambda cache: cache, change)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *BAD_ROWS,
+        ({"k": KV[0, 0]}, "k has shape"),
+        ({"k": KV[:, 0]}, "needs q_lengths"),
+        ({"k": Q}, "k has shape .*kv_heads=2"),
+        ({"v": Q}, "v has shape"),
+        ({"k": KV.astype(np.int8)}, "k has dtype int8"),
+        ({"v": KV.astype(np.int32)}, "v has dtype int32"),
+        ({"k_scale": np.ones((2, 8))}, "k_scale has shape"),
+        ({"v_scale": 1.0, "create": {"dtype": jnp.bfloat16}}, "v_scale is for 8-bit caches"),
+        ({"k_scale": 1.0, "create": CONDITIONED}, "k_scale cannot apply to conditioned keys"),
+    ],
+)
+def test_append_names_a_bad_argument(change, message):
+    with pytest.raises(ValueError, match=message):
+        trace(append_kv, **ROWS | {"k": KV, "v": KV} | change)
+
+
+@pytest.mark.parametrize("page_table", [np.zeros(3, int), np.zeros((3, 2))])
+def test_read_names_a_bad_table(page_table):
+    with pytest.raises(ValueError, match="page_table has"):
+        trace(read_kv, page_table=page_table)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        *BAD_ROWS,
+        ({"q": Q[:, 0]}, r"needs q_lengths; for one token per row pass q\[:, None\]"),
+        ({"q": Q[..., :4]}, "q has shape .*head_dim=8"),
+        ({"q": Q[:, :, :3]}, "q_heads=3 is not a multiple of kv_heads=2"),
+        ({"q": Q.astype(np.int8)}, "q has dtype int8"),
+        ({"scale": np.inf}, "scale=inf"),
+        ({"logits_soft_cap": 0}, "logits_soft_cap=0"),
+        ({"sliding_window": 0}, "sliding_window=0"),
+        ({"num_sink_tokens": -1}, "num_sink_tokens=-1"),
+        ({"sink_logits": np.ones(2)}, "sink_logits has shape"),
+        ({"alibi_slopes": np.ones(2)}, "alibi_slopes has shape"),
+        ({"bias": np.ones(5)}, "bias has shape .*keys=32"),
+        ({"bias": np.ones(32, bool)}, "bias has dtype bool"),
+        ({"tree_mask": np.ones((3, 1, 1), int)}, "unpack_tree_mask"),
+        ({"tree_mask": np.ones((3, 2, 2), bool)}, "tree_mask has shape"),
+        ({"implementation": "triton"}, "implementation='triton'"),
+        ({"sliding_window": 4, "num_sink_tokens": 4}, "must be more than num_sink_tokens=4"),
+        ({"sliding_window": 4, "is_causal": False}, "sliding_window=4 needs is_causal=True"),
+        ({"tree_mask": np.ones((3, 1, 1), bool), "is_causal": False}, "tree_mask needs is_causal=True"),
+        ({"dropped_pages": np.ones(3, int)}, "dropped_pages needs sliding_window"),
+    ],
+)
+def test_attention_names_a_bad_argument(change, message):
+    with pytest.raises(ValueError, match=message):
+        trace(paged_attention, **ROWS | {"q": Q} | change)
+
+
+@pytest.mark.parametrize(
+    ("create", "reason"),
+    [({"dtype": jnp.float32}, "float32 cache"), ({"page_size": 7}, "page_size=7"), ({"head_dim": 12}, "head_dim=12")],
+)
+def test_the_kernel_says_what_it_cannot_read(create, reason):
+    q = np.ones((3, 1, 4, (SIZES | create)["head_dim"]))
+    with pytest.raises(NotImplementedError, match=f'({reason}|needs a Hopper GPU).*use "xla"'):
+        trace(paged_attention, create, q=q, implementation="mosaic", **ROWS)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [(append_kv, ROWS | {"k": KV, "v": KV}), (paged_attention, ROWS | {"q": Q}), (read_kv, {"page_table": [[0]]})],
+)
+def test_a_list_of_caches_is_not_a_cache(function, arguments):
+    with pytest.raises(TypeError, match="cache is a list"):
+        trace(lambda cache: function(cache=[cache], **arguments))
+
+
+@pytest.mark.parametrize("name", ["lse_a", "out_b", "lse_b"])
+def test_merge_names_a_mismatched_shape(name):
+    arguments = {"out_a": Q, "lse_a": Q[..., 0], "out_b": Q, "lse_b": Q[..., 0]}
+    with pytest.raises(ValueError, match=f"{name} has shape"):
+        merge_attention(**arguments | {name: arguments[name][:1]})
