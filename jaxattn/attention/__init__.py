@@ -1,7 +1,20 @@
 """Attention over the paged cache."""
 
+from jaxattn.attention.biases import alibi_slopes, block_sparse_bias, prefix_bias, t5_bias, unpack_tree_mask
 from jaxattn.attention.implementations import choose_implementation
 from jaxattn.attention.merge import merge_attention
 from jaxattn.attention.paged import paged_attention
+from jaxattn.attention.quantized import quantize_output, sequence_scales
 
-__all__ = ["choose_implementation", "merge_attention", "paged_attention"]
+__all__ = [
+    "alibi_slopes",
+    "block_sparse_bias",
+    "choose_implementation",
+    "merge_attention",
+    "paged_attention",
+    "prefix_bias",
+    "quantize_output",
+    "sequence_scales",
+    "t5_bias",
+    "unpack_tree_mask",
+]
