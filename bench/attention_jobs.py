@@ -32,7 +32,9 @@ def random_cache(shape: Shape, dtype: jnp.dtype, pages: int, **options: object) 
     return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales)
 
 
-def chained(attend: Callable, make_cache: Callable, shape: Shape, q_len: int, itemsize: int, check: Callable, calls: int = CALLS) -> Callable:
+def chained(
+    attend: Callable, make_cache: Callable, shape: Shape, q_len: int, itemsize: int, check: Callable, calls: int = CALLS
+) -> Callable:
     """Compiles `attend(q, cache, page_table, lengths)` alone and in a chain, and returns the function that times both."""
     q = np.random.default_rng(0).normal(size=(len(shape.lengths), q_len, shape.q_heads, shape.head_dim))
     q, rows = q.astype(jnp.bfloat16), (shape.page_table(), np.array(shape.lengths, np.int32))
@@ -55,9 +57,12 @@ def chained(attend: Callable, make_cache: Callable, shape: Shape, q_len: int, it
 
     def measure() -> dict:
         caches, (on_gpu, *on_gpu_rows) = [make_cache() for _ in range(copies)], jax.device_put((q, *rows))
-        turns, repeats = itertools.cycle(caches), int(np.clip(4e9 // shape.kv_bytes(itemsize), 8, 60)) if calls == CALLS else 2
+        turns, repeats = (
+            itertools.cycle(caches),
+            int(np.clip(2e9 // shape.kv_bytes(itemsize), 4, 40)) if calls == CALLS else 2,
+        )
         return {
-            "us": time_us(threaded(lambda q: chain(q, caches, *on_gpu_rows), jnp.asarray(q)), repeats=repeats, samples=3) / calls,
+            "us": time_us(threaded(lambda q: chain(q, caches, *on_gpu_rows), jnp.asarray(q)), repeats=repeats) / calls,
             "lone_us": time_us(lambda: lone(on_gpu, next(turns), *on_gpu_rows), repeats=calls // 2, samples=3),
             "error": error,
             "compile_s": compile_s,
@@ -112,38 +117,3 @@ def cudnn(shape: Shape) -> Callable[[], dict]:
         return [jax.random.normal(jax.random.key(seed), pool, jnp.bfloat16) for seed in range(2)]
 
     return chained(attend, make_cache, shape, 1, 2, check)
-
-
-def rest_of_layer(shape: Shape) -> Callable[[], dict]:
-    """A chain of layers with rotary, conditioning, quantisation and append, less a chain of attention alone."""
-    table, lengths = shape.page_table(), np.array(shape.lengths, np.int32)
-    rotary, ones = jaxattn.Rotary(head_dim=shape.head_dim), np.ones((shape.kv_heads, shape.head_dim), np.float32)
-    q = np.random.default_rng(0).normal(size=(len(lengths), 1, shape.q_heads, shape.head_dim)).astype(jnp.bfloat16)
-
-    def whole(q: jax.Array, cache: jaxattn.KVCache, table: jax.Array, lengths: jax.Array) -> tuple:
-        k, v = q[:, :, : shape.kv_heads], q[:, :, -shape.kv_heads :]  # slices, as of a fused projection
-        q, k = (jaxattn.apply_rotary(x, lengths[:, None] - 1, rotary) for x in (q, k))
-        cache = jaxattn.append_kv(cache, k, v, table, lengths)
-        return jaxattn.paged_attention(q, cache, table, lengths), cache
-
-    def bare(q: jax.Array, cache: jaxattn.KVCache, table: jax.Array, lengths: jax.Array) -> tuple:
-        return jaxattn.paged_attention(q, cache, table, lengths), cache
-
-    def prepare(layer: Callable, **conditioning: np.ndarray) -> Callable[[], float]:
-        def chain(state: tuple[jax.Array, list], *rows: jax.Array) -> tuple:
-            q, caches = state
-            for i in range(CALLS):
-                q, caches[i % 2] = layer(q, caches[i % 2], *rows)
-            return q, caches
-
-        make = jax.jit(lambda: random_cache(shape, jnp.int8, int(table.max()) + 1, **conditioning)).lower().compile()
-        chain = jax.jit(chain, donate_argnums=0).lower((q, [make.out_info] * 2), table, lengths).compile()
-
-        def measure() -> float:
-            rows = jax.device_put((table, lengths))
-            return time_us(threaded(lambda state: chain(state, *rows), (jnp.asarray(q), [make(), make()]))) / CALLS
-
-        return measure
-
-    whole_us, bare_us = prepare(whole, key_mean=ones / 10, key_scale=ones * 1.1), prepare(bare)
-    return lambda: {"with_us": (a := whole_us()), "without_us": (b := bare_us()), "us": a - b}

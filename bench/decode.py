@@ -3,7 +3,6 @@
 The bare read needs PyTorch, and XQA and fa2 need flashinfer-python as well. Without them those columns are left out.
 """
 
-import importlib.metadata
 import importlib.util
 import os
 from functools import partial
@@ -30,8 +29,8 @@ def binary_tree(tokens: int) -> np.ndarray:
 
 def our_jobs() -> dict[tuple[str, str], turns.Job]:
     ours, base = partial(under_jax, "ours"), MAIN["64 × 4k"]
-    jobs = {(name, "int8"): partial(ours, "int8", shape) for name, shape in (MAIN | OTHER).items()}
-    jobs |= {(name, "bf16"): partial(ours, "bf16", shape) for name, shape in MAIN.items()}
+    jobs = {(name, kind): partial(ours, kind, shape) for name, shape in MAIN.items() for kind in ("int8", "bf16")}
+    jobs |= {(name, "int8"): partial(ours, "int8", shape) for name, shape in OTHER.items()}
     options = {
         "soft cap": {"logits_soft_cap": 30.0},
         "sink logits": {"sink_logits": np.linspace(0, 8, 32, dtype=np.float32)},
@@ -43,7 +42,6 @@ def our_jobs() -> dict[tuple[str, str], turns.Job]:
     jobs |= {("64 × 4k", name): partial(ours, "int8", base, **option) for name, option in options.items()}
     jobs["64 × 4k", "fp8"] = partial(ours, "fp8", base)
     jobs["64 × 4k", "4k window over 32k"] = partial(ours, "int8", Shape((32 * K,) * 64), sliding_window=4 * K)
-    jobs["64 × 4k", "rest of the layer"] = partial(under_jax, "rest_of_layer", base)
     return jobs
 
 
@@ -56,15 +54,21 @@ def jax_peer_jobs() -> dict[tuple[str, str], turns.Job]:
 def torch_peer_groups() -> list[dict[tuple[str, str], turns.Job]]:
     groups = []
     if importlib.util.find_spec("torch"):
-        groups.append({(name, "bare read"): partial(peers.bare_read, shape) for name, shape in (MAIN | OTHER).items()})
+        groups.append(
+            {(name, "bare read"): partial(peers.bare_read, shape) for name, shape in reversed((MAIN | OTHER).items())}
+        )
     for peer in FLASHINFER if importlib.util.find_spec("flashinfer") else ():
-        groups.append({(name, " ".join(peer)): partial(peers.flashinfer_decode, *peer, x) for name, x in MAIN.items()})
+        groups.append(
+            {(name, " ".join(peer)): partial(peers.flashinfer_decode, *peer, x) for name, x in reversed(MAIN.items())}
+        )
     return groups
 
 
 def main() -> None:
     processes = min(14, os.cpu_count() or 1)
-    results = turns.run([*turns.deal(our_jobs() | jax_peer_jobs(), processes), *torch_peer_groups()])
+    # The small shapes go last in their processes, well after the previous process has let go of the GPU.
+    jobs = jax_peer_jobs() | dict(reversed(our_jobs().items()))
+    results = turns.run([*turns.deal(jobs, processes), *torch_peer_groups()])
     table: dict[str, dict] = {name: {} for name in MAIN | OTHER}
     for (shape, column), result in sorted(results.items()):
         table[shape][column] = result

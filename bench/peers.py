@@ -89,7 +89,9 @@ def flashinfer_decode(kernel: str, cache_type: str, shape: Shape) -> Callable[[]
         return max(errors)
 
     def measure() -> dict:
-        x = torch.randn(2, pages, shape.kv_heads * shape.page_size * shape.head_dim, device="cuda", dtype=torch.bfloat16)
+        x = torch.randn(
+            2, pages, shape.kv_heads * shape.page_size * shape.head_dim, device="cuda", dtype=torch.bfloat16
+        )
         x = ((x / step).round().clamp(-127, 127) if cache_type == "int8" else x).to(dtype)
         copies = [x.clone() for _ in range(shape.copies(dtype.itemsize))]
         q = torch.randn(len(lengths), shape.q_heads, shape.head_dim, device="cuda", dtype=torch.bfloat16)

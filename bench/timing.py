@@ -17,18 +17,19 @@ RESULTS = Path(os.environ.get("JAXATTN_RESULTS", Path(__file__).parent / "result
 def time_us(call: Callable[[], object], *, repeats: int = 10, samples: int = 5) -> float:
     """The median time of `call`, which starts device work and returns its result.
 
-    Each sample queues `repeats` calls and waits for the last. The host needs some 50 µs to launch a program, so chain
-    shorter work inside one `jit` and divide.
+    A sample is how much longer a queue of calls takes with `repeats` more in it, which leaves out the wait for the first
+    launch. The host needs some 50 µs for each, so chain shorter work inside one `jit` and divide.
     """
-    jax.block_until_ready(call())
-    times = []
-    for _ in range(samples):
+
+    def queue(calls: int) -> float:
         start = time.perf_counter()
-        for _ in range(repeats):
+        for _ in range(calls):
             result = call()
         jax.block_until_ready(result)
-        times.append((time.perf_counter() - start) / repeats)
-    return statistics.median(times) * 1e6
+        return time.perf_counter() - start
+
+    queue(repeats)
+    return statistics.median(queue(1 + repeats) - queue(1) for _ in range(samples)) / repeats * 1e6
 
 
 def threaded[T](step: Callable[[T], T], state: T) -> Callable[[], T]:

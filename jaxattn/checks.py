@@ -18,8 +18,12 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
 
 def check_dtype(name: str, dtype: DTypeLike, allowed: Iterable[DTypeLike]) -> None:
     names = [jnp.dtype(x).name for x in allowed]
-    if jnp.dtype(dtype).name not in names:
-        raise ValueError(f"{name} has dtype {jnp.dtype(dtype).name}; use one of {', '.join(names)}")
+    try:
+        found = jnp.dtype(dtype).name
+    except TypeError:
+        found = repr(dtype)
+    if found not in names:
+        raise ValueError(f"{name} has dtype {found}; use one of {', '.join(names)}")
 
 
 def check_shape(name: str, x: jax.Array, **axes: int | None) -> None:
@@ -32,8 +36,16 @@ def check_shape(name: str, x: jax.Array, **axes: int | None) -> None:
         raise ValueError(f"{name} has shape {x.shape}; it must be [{wanted}]" + ", and not empty" * (x.size == 0))
 
 
+def check_positive(name: str, x: ArrayLike | None) -> None:
+    """For values on the host. Reading a JAX array's would wait for the device, or fail under `jit`."""
+    if x is not None and not any(isinstance(y, jax.Array) for y in jax.tree.leaves(x)) and not np.min(x) > 0:
+        raise ValueError(f"{name} holds {np.min(x)}; every scale must be positive")
+
+
 def as_indices(name: str, x: ArrayLike, **axes: int | None) -> jax.Array:
     """`x` as int32, checked to hold integers and to have these axes."""
+    if x is None:
+        raise ValueError(f"{name} is None; it must be an int32 array [{', '.join(axes)}]")
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise ValueError(f"{name} has dtype {x.dtype}; use int32")

@@ -44,6 +44,11 @@ class AttentionOptions:
             object.__setattr__(self, "alibi_slopes", tuple(np.asarray(self.alibi_slopes, float).ravel().tolist()))
 
 
+def _kernel_init(key: Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
+    """Flax's default, drawn in float32: bfloat16 draws average -0.016 σ, which swamps a wide layer's signal."""
+    return nnx.initializers.lecun_normal()(key, shape, jnp.float32, out_sharding).astype(dtype)
+
+
 class DecoderAttention(nnx.Module):
     """Self-attention for a decoder: projections, optional query and key norms, rotary embedding and attention.
 
@@ -101,13 +106,12 @@ class DecoderAttention(nnx.Module):
         norm = functools.partial(nnx.RMSNorm, head_dim, epsilon=norm_epsilon, dtype=jnp.float32, **shared)
         # Grouped by KV head, the fused kernel can be split over devices along one axis.
         fused = (kv_heads, q_heads // kv_heads + 2, head_dim)
-        self.qkv = nnx.LinearGeneral(features, fused, use_bias=use_qkv_bias, dtype=dtype, **shared)
+        linear = functools.partial(nnx.LinearGeneral, dtype=dtype, kernel_init=_kernel_init, **shared)
+        self.qkv = linear(features, fused, use_bias=use_qkv_bias)
         self.q_norm = nnx.data(norm() if use_qk_norm else None)
         self.k_norm = nnx.data(norm() if use_qk_norm else None)
         self.sink_logits = nnx.data(nnx.Param(jnp.zeros(q_heads, param_dtype)) if use_sink_logits else None)
-        self.out = nnx.LinearGeneral(
-            (q_heads, head_dim), features, axis=(-2, -1), use_bias=use_out_bias, dtype=dtype, **shared
-        )
+        self.out = linear((q_heads, head_dim), features, axis=(-2, -1), use_bias=use_out_bias)
 
     def __call__(
         self,

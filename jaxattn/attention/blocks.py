@@ -107,9 +107,10 @@ def into_blocks(
         start = jnp.clip(jnp.maximum(scoring.window_start(first), dropped) - dropped, 0, end)
 
     if bias is not None:
+        # A packed row with more tokens than the bias has rows gets NaN, since jitted code cannot raise.
         bias = bias.swapaxes(1, 2)
         rows = row[:, None] if bias.shape[0] > 1 else jnp.zeros((1, 1), jnp.int32)
-        bias = bias.at[rows, column if bias.shape[1] > 1 else 0].get(mode="clip")
+        bias = bias.at[rows, column if bias.shape[1] > 1 else 0].get(mode="fill", fill_value=jnp.nan)
     blocks = QueryBlocks(
         q=block(q),
         positions=positions,

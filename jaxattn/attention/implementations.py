@@ -40,4 +40,4 @@ def checked_implementation(name: str | None, q: jax.Array, cache: KVCache) -> Im
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(f'{message} Pass implementation="xla" to silence this.', stacklevel=4)
+    warnings.warn(message, stacklevel=4)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxattn.checks import FLOAT_DTYPES, check_dtype
+
 
 def merge_attention(
     out_a: Float[Array, "*heads head_dim"],
@@ -20,6 +22,8 @@ def merge_attention(
     ):
         if x.shape != shape:
             raise ValueError(f"{name} has shape {x.shape}; beside an out_a of {out_a.shape} it must be {shape}")
+    check_dtype("out_a", out_a.dtype, FLOAT_DTYPES)
+    check_dtype("out_b", out_b.dtype, FLOAT_DTYPES)
     lse_a, lse_b = lse_a.astype(jnp.float32), lse_b.astype(jnp.float32)
     lse = jnp.logaddexp(lse_a, lse_b)
     return (_share(out_a, lse_a, lse) + _share(out_b, lse_b, lse)).astype(out_a.dtype), lse

@@ -142,7 +142,7 @@ def _attend(
     inner_offset, outer_offset = (None, dot_offset) if scoring.logits_soft_cap is None else (dot_offset, None)
 
     def attend_with(backend: ModuleType) -> tuple[jax.Array, jax.Array]:
-        most = backend.max_width(q.shape[-2] // cache.kv_heads)
+        most = backend.max_width(q.shape[-2] // cache.kv_heads, cache.head_dim)
         width = _block_width(q.shape[:-2], len(batch.lengths), most, batch_invariant)
         blocks, unblock = into_blocks(q, inner_offset, bias, batch, scoring, cache.page_size, width)
         out_dtype = dtype if sink_logits is None else jnp.float32  # so that it is rounded once

@@ -15,13 +15,18 @@ from jaxattn.cache.kv_cache import KVCache, gather_pages
 KEYS_PER_STEP = 256
 
 
-def max_width(group: int) -> int:
+def max_width(group: int, head_dim: int) -> int:
     """The most query tokens of a block, which share one read of their row's pages."""
     return 128
 
 
 def attend(
-    blocks: QueryBlocks, cache: KVCache, slopes: jax.Array | None, scoring: Scoring, batch_invariant: bool, dtype: DTypeLike
+    blocks: QueryBlocks,
+    cache: KVCache,
+    slopes: jax.Array | None,
+    scoring: Scoring,
+    batch_invariant: bool,
+    dtype: DTypeLike,
 ) -> tuple[jax.Array, jax.Array]:
     """The output and log-sum-exp of each block."""
     shared_bias = blocks.bias[0] if blocks.bias is not None and len(blocks.bias) == 1 else None

@@ -15,7 +15,7 @@ from jaxattn.cache import append_kernel
 from jaxattn.cache.conditioning import mix
 from jaxattn.cache.kv_cache import KVCache, check_cache
 from jaxattn.cache.quantize import MIN_SCALE, absmax_scale, saturate
-from jaxattn.checks import FLOAT_DTYPES, as_broadcastable, as_indices, check_dtype
+from jaxattn.checks import FLOAT_DTYPES, as_broadcastable, as_indices, check_dtype, check_positive
 from jaxattn.packing import token_layout
 
 
@@ -62,6 +62,7 @@ def append_kv(
     def checked_scale(name: str, scale: ArrayLike | None) -> jax.Array | None:
         if scale is not None and cache._scales is None:
             raise ValueError(f"{name} is for 8-bit caches, and this one is {cache.dtype}; leave it out")
+        check_positive(name, scale)
         axes = {"batch": len(batch.lengths), "kv_heads": cache.kv_heads}
         return None if scale is None else jnp.broadcast_to(as_broadcastable(name, scale, **axes), (*axes.values(),))
 

@@ -6,16 +6,16 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.cache.conditioning import KeyConditioning
 from jaxattn.cache.quantize import Rounding, check_rounding
-from jaxattn.checks import FLOAT_DTYPES, as_indices, check_count, check_dtype, check_shape
+from jaxattn.checks import FLOAT_DTYPES, as_indices, check_count, check_dtype, check_positive, check_shape
 
 TILE = 64  # tokens that a kernel takes at once: the rows of one tensor-core product
 KEY_ALIGNMENT = 32  # channels that one int8 tensor-core product contracts
-FOLD = True
 MAX_INDEX = 2**31 - 1
 
 
@@ -76,7 +76,7 @@ class KVCache:
         strip = TILE if page_size % TILE == 0 else page_size
         strips = (pages, kv_heads, page_size // strip)
         is_quantized = jnp.dtype(dtype).itemsize == 1
-        fold = 2 if FOLD and is_quantized and strip == TILE and head_dim % 128 == 0 else 1
+        fold = 2 if is_quantized and strip == TILE and head_dim % 128 == 0 else 1
         return cls(
             jnp.zeros((*strips, strip, math.ceil(head_dim / KEY_ALIGNMENT) * KEY_ALIGNMENT), dtype),
             jnp.zeros((*strips, head_dim // fold, fold * strip), dtype),
@@ -119,7 +119,7 @@ class KVCache:
     def _fold(self) -> int:
         return self._values.shape[-1] // self._strip
 
-    def _value_index[T: (int, jax.Array)](self, channel: T, slot: jax.Array) -> tuple[T, jax.Array]:
+    def _value_index(self, channel: int | jax.Array, slot: jax.Array) -> tuple[int | jax.Array, jax.Array]:
         """The row and column of a value's channel in its strip."""
         rows = self._values.shape[-2]
         return channel % rows, channel // rows * self._strip + slot
@@ -143,6 +143,7 @@ def _conditioning(
         return None
     if mean is None or scale is None:
         raise ValueError("key_mean and key_scale go together; pass both or neither")
+    check_positive("key_scale", scale)
     # Copies, since the cache gets donated.
     mean, scale = jnp.array(mean, jnp.float32), jnp.array(scale, jnp.float32)
     check_shape("key_mean", mean, kv_heads=kv_heads, head_dim=head_dim)
@@ -193,6 +194,8 @@ def _read(cache: KVCache, page_table: jax.Array) -> tuple[jax.Array, jax.Array]:
 def copy_pages(cache: KVCache, sources: Int[ArrayLike, " n"], targets: Int[ArrayLike, " n"]) -> KVCache:
     """Copies page `sources[i]` over page `targets[i]`. A pair with a -1 in it is skipped."""
     check_cache(cache)
+    if np.shape(sources) == np.shape(targets) == (0,):
+        return cache
     sources = as_indices("sources", sources, n=None)
     targets = jnp.where(cache._has_page(sources), as_indices("targets", targets, n=len(sources)), -1)
 

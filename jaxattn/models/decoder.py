@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
 from jaxattn.models.config import Config
-from jaxattn.nn import AttentionOptions, DecoderAttention
+from jaxattn.nn import AttentionOptions, DecoderAttention, _kernel_init
 
 
 class Norm(nnx.RMSNorm):
@@ -30,7 +30,9 @@ class Block(nnx.Module):
     """One layer. `gate_up` holds the gate's columns and then the up projection's, so that one product gives both."""
 
     def __init__(self, config: Config, window: int | None, *, dtype: DTypeLike, rngs: nnx.Rngs):
-        linear = functools.partial(nnx.Linear, use_bias=config.use_mlp_bias, param_dtype=dtype, rngs=rngs)
+        linear = functools.partial(
+            nnx.Linear, use_bias=config.use_mlp_bias, param_dtype=dtype, kernel_init=_kernel_init, rngs=rngs
+        )
         self.attention_norm = Norm(config, dtype=dtype, rngs=rngs)
         self.attention = DecoderAttention(
             config.features,

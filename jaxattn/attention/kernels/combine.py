@@ -5,35 +5,33 @@ one query otherwise.
 """
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import cdiv
-from jax.typing import DTypeLike
+from jax.experimental import pallas as pl
 
 from jaxattn import hopper
-from jaxattn.attention.kernels.schedule import MAX_PARTS, OVERRIDES, BlockPlan, Schedule, read_plan
+from jaxattn.attention.kernels.decode import Results
+from jaxattn.attention.kernels.schedule import MAX_PARTS, BlockPlan, Schedule, read_plan
 from jaxattn.attention.kernels.softmax import LOWEST, reciprocal_or_zero
 from jaxattn.hopper import Ref
 
 type State = tuple[jax.Array, jax.Array, jax.Array]  # weighted sum, peak, total
 
 
-def combine(
-    outs: jax.Array, lses: jax.Array, block_plan: jax.Array, schedule: Schedule, dtype: DTypeLike
-) -> list[jax.Array]:
-    """The output `[blocks, heads, queries, channels]` and natural log-sum-exp `[blocks, heads, queries]`."""
-    heads, queries, channels = outs.shape[1:]
+def combine(whole: Results, parts: Results, block_plan: jax.Array, schedule: Schedule) -> Results:
+    """Fills in `whole`, in place, for the blocks that took several runs."""
+    heads, queries, channels = whole.out.shape[1:]
+    out_gmem, lse_gmem = map(jax.new_ref, whole)
     # The grouping of parts shows in the last bits, so under batch_invariant it is fixed.
-    unroll = 8 if schedule.run_tiles else min(cdiv(schedule.teams, schedule.blocks) + 1, MAX_PARTS)
-    together = max(n for n in range(1, OVERRIDES.get("together", 8) + 1) if queries % n == 0 and n * unroll <= MAX_PARTS)
+    unroll = 8 if schedule.run_tiles else min(pl.cdiv(schedule.teams, schedule.blocks) + 1, MAX_PARTS)
+    together = max(n for n in range(1, 9) if queries % n == 0 and n * unroll <= MAX_PARTS)
     layout = hopper.vector_layout(channels)
 
-    def combine_parts(outs_gmem: Ref, lses_gmem: Ref, plan_gmem: Ref, out_gmem: Ref, lse_gmem: Ref) -> None:
-        block, head, nth = hopper.block_indices(heads, queries // together)
-        plan = read_plan(BlockPlan, plan_gmem, block)
+    def merge(
+        outs_gmem: Ref, lses_gmem: Ref, plan: BlockPlan, block: jax.Array, head: jax.Array, nth: jax.Array
+    ) -> None:
         own_queries = [nth * together + i for i in range(together)]
 
         def add_parts(start: jax.Array, query: jax.Array, state: State) -> State:
@@ -53,10 +51,15 @@ def combine(
         rounds = lax.div(plan.last_part - plan.first_part, unroll) + 1
         states = lax.fori_loop(0, rounds, add_for_all, [empty] * together)
         for query, (out, peak, total) in zip(own_queries, states, strict=True):
-            hopper.store(out_gmem.at[block, head, query], (out * reciprocal_or_zero(total)).astype(dtype))
-            lse_gmem[block, head, query] = (peak + jnp.log2(total)) * math.log(2)
+            hopper.store(out_gmem.at[block, head, query], (out * reciprocal_or_zero(total)).astype(out_gmem.dtype))
+            lse_gmem[block, head, query] = peak + jnp.log2(total)
 
-    shape = (schedule.blocks, heads, queries)
-    out_type = [jax.ShapeDtypeStruct((*shape, channels), dtype), jax.ShapeDtypeStruct(shape, jnp.float32)]
-    kernel = hopper.launch(combine_parts, blocks=math.prod(shape) // together, barriers=False, out_type=out_type)
-    return kernel(outs, lses, block_plan)
+    def combine_parts(parts_gmem: Results, plan_gmem: Ref) -> None:
+        block, head, nth = hopper.block_indices(heads, queries // together)
+        plan = read_plan(BlockPlan, plan_gmem, block)
+        pl.when(plan.first_part != plan.last_part)(lambda: merge(*parts_gmem, plan, block, head, nth))
+
+    hopper.launch(combine_parts, blocks=schedule.blocks * heads * queries // together, barriers=False)(
+        parts, block_plan
+    )
+    return Results(jax.freeze(out_gmem), jax.freeze(lse_gmem))

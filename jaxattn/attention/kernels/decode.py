@@ -5,7 +5,8 @@ Keys lie on the tensor cores' 64 rows and a worker's few queries on their column
     dots = K · Qᵀ   [keys, columns]          out += Vᵀ · weights   [channels, columns]
 
 Tiles run ahead into shared memory, across runs (tiles.py), and so do the next run's queries, which signal `q_loaded`.
-Queries and weights pass through shared memory as terms (terms.py). A run ends by writing its part, for combine.py.
+Queries and weights pass through shared memory as terms (terms.py). A run that covers its whole block writes the
+result; any other writes a part, for combine.py.
 """
 
 import functools
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxattn import hopper
 from jaxattn.attention.kernels import terms
@@ -45,13 +47,28 @@ class Operands(NamedTuple):
     tree_positions: Ref | None  # [blocks, heads, TILE + q_len + TILE, columns]
 
 
+class Results(NamedTuple):
+    """Normalised outputs and their base-2 log-sum-exps."""
+
+    out: Ref  # [blocks or parts, heads, queries, channels]
+    lse: Ref  # [blocks or parts, heads, columns]
+
+    @classmethod
+    def declare(cls, count: int, schedule: Schedule, dtype: DTypeLike) -> "Results":
+        return cls(
+            jax.ShapeDtypeStruct((count, schedule.heads, schedule.queries, schedule.channels), dtype),
+            jax.ShapeDtypeStruct((count, schedule.heads, schedule.columns), jnp.float32),
+        )
+
+
 class Scratch(NamedTuple):
     ring: Ring
     q_smem: Ref
     q_loaded: Ref
     q_terms: Ref
     weight_terms: Ref
-    out_smem: Ref
+    whole_smem: Ref
+    part_smem: Ref
     signs_smem: Ref | None
     piece_terms: Ref | None
 
@@ -63,8 +80,10 @@ class Progress(NamedTuple):
     ahead: Cursor  # the next tile to fetch
 
 
-def attend_runs(operands: Operands, cache: KVCache, scoring: Scoring, schedule: Schedule) -> list[jax.Array]:
-    """Every part's output `[parts, heads, queries, channels]` and base-2 log-sum-exp `[parts, heads, columns]`."""
+def attend_runs(
+    operands: Operands, cache: KVCache, scoring: Scoring, schedule: Schedule, out_dtype: DTypeLike
+) -> tuple[Results, Results]:
+    """The results of the blocks that took one run, and the parts of the others."""
     columns, channels, dtype = schedule.columns, schedule.channels, cache.dtype
     is_conditioned = operands.signs is not None
     scratch = Scratch(
@@ -73,17 +92,18 @@ def attend_runs(operands: Operands, cache: KVCache, scoring: Scoring, schedule: 
         q_loaded=plgpu.Barrier(),
         q_terms=terms.buffer(channels, columns, dtype, contracted=cache._keys.shape[-1]),
         weight_terms=terms.buffer(cache._fold * TILE, cache._fold * columns, dtype),
-        out_smem=plgpu.SMEM((columns, channels), jnp.float32),
+        whole_smem=plgpu.SMEM((columns, channels), out_dtype),
+        part_smem=plgpu.SMEM((columns, channels), jnp.float32),
         signs_smem=hopper.operand((PIECE, PIECE), dtype) if is_conditioned else None,
-        piece_terms=terms.buffer(PIECE, columns, dtype) if is_conditioned else None,
+        piece_terms=terms.buffer(PIECE, channels // PIECE * columns, dtype) if is_conditioned else None,
     )
-    out_type = [
-        jax.ShapeDtypeStruct((schedule.parts, schedule.heads, *shape), jnp.float32)
-        for shape in ((schedule.queries, channels), (columns,))
-    ]
+    out_type = (
+        Results.declare(schedule.blocks, schedule, out_dtype),
+        Results.declare(schedule.parts, schedule, jnp.float32),
+    )
 
-    def decode(gmem: Operands, pools_gmem: list[Ref], out_gmem: Ref, lse_gmem: Ref, smem: Scratch) -> None:
-        _Worker(cache, scoring, schedule, gmem, pools_gmem, smem).work(out_gmem, lse_gmem)
+    def decode(gmem: Operands, pools_gmem: list[Ref], whole: Results, parts: Results, smem: Scratch) -> None:
+        _Worker(cache, scoring, schedule, gmem, pools_gmem, smem).work(whole, parts)
 
     kernel = hopper.launch(decode, blocks=schedule.teams * schedule.heads, out_type=out_type, scratch_types=[scratch])
     return kernel(operands, strip_pools(cache))
@@ -100,7 +120,7 @@ class _Worker:
         kv_head = lax.div(self.head, schedule.heads // cache.kv_heads)
         self.tiles = Tiles(cache, scoring, kv_head, pools_gmem, gmem.page_table, gmem.block_plan, smem.ring)
 
-    def work(self, out_gmem: Ref, lse_gmem: Ref) -> None:
+    def work(self, whole: Results, parts: Results) -> None:
         plan, tiles = self.plan, self.tiles
         first = ahead = Cursor(plan.block, plan.nth)
         pl.when(plan.steps > 0)(lambda: self.fetch_q(first.block))
@@ -112,7 +132,13 @@ class _Worker:
 
         def run_and_write(progress: Progress) -> Progress:
             softmax, after = self.run(progress)
-            self.write(softmax, out_gmem.at[progress.part, self.head], lse_gmem.at[progress.part, self.head])
+            out, lse = softmax.result()
+            block_plan = tiles.look_up(progress.cursor).plan
+            lax.cond(
+                block_plan.first_part == block_plan.last_part,
+                lambda: self.write(whole, progress.cursor.block, self.smem.whole_smem, out, lse),
+                lambda: self.write(parts, progress.part, self.smem.part_smem, out, lse),
+            )
             return after
 
         lax.while_loop(lambda x: x.step < plan.steps, run_and_write, Progress(jnp.int32(0), plan.part, first, ahead))
@@ -135,7 +161,11 @@ class _Worker:
             step = progress.step + i
             stage = lax.rem(step, stages)
             # These loads from global memory overlap the wait.
-            tile, upcoming, further = tiles.look_up(Cursor(block, first + i)), tiles.look_up(ahead), tiles.advance(ahead)
+            tile, upcoming, further = (
+                tiles.look_up(Cursor(block, first + i)),
+                tiles.look_up(ahead),
+                tiles.advance(ahead),
+            )
             key = tiles.positions(tile, self.scores_shape, 0)
             key_in_tree, bias = self.in_tree(block, tile, key), self.bias(block, tile)
             plgpu.barrier_wait(ring.loaded.at[stage])
@@ -169,22 +199,20 @@ class _Worker:
         plgpu.barrier_wait(smem.q_loaded)
         q = hopper.load_transposed(smem.q_smem).astype(jnp.float32)
         if smem.signs_smem is not None:
-
-            def mix_within(piece: jax.Array) -> jax.Array:
-                scale = terms.write_scaled(smem.piece_terms, piece)
-                return terms.multiply(smem.signs_smem, smem.piece_terms) * spread(scale, piece.shape, 1)
-
-            pieces = mix_pieces(hopper.split(q, len(q) // PIECE, axis=0), self.cache.head_dim)
-            q = jnp.concatenate([mix_within(piece) for piece in pieces])
+            count = len(q) // PIECE
+            # Side by side, all pieces go through one product.
+            pieces = jnp.concatenate(mix_pieces(hopper.split(q, count, axis=0), self.cache.head_dim), axis=1)
+            scale = spread(terms.write_scaled(smem.piece_terms, pieces), pieces.shape, 1)
+            q = jnp.concatenate(hopper.split(terms.multiply(smem.signs_smem, smem.piece_terms) * scale, count, axis=1))
         return terms.write_scaled(smem.q_terms, q)
 
-    def write(self, softmax: Softmax, out_gmem: Ref, lse_gmem: Ref) -> None:
-        out, lse = softmax.result()
+    def write(self, results: Results, index: jax.Array, out_smem: Ref, out: jax.Array, lse: jax.Array) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        hopper.store(self.smem.out_smem.transpose((1, 0)), plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED))
+        out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED).astype(out_smem.dtype)
+        hopper.store(out_smem.transpose((1, 0)), out)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(self.smem.out_smem.at[pl.ds(0, self.schedule.queries)], out_gmem)
-        hopper.store(lse_gmem, lse)
+        plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, self.schedule.queries)], results.out.at[index, self.head])
+        hopper.store(results.lse.at[index, self.head], lse)
 
     def own(self, ref: Ref, block: jax.Array) -> Ref:
         """This worker's slice of an operand that may broadcast over blocks and heads."""

@@ -1,5 +1,7 @@
 """The "mosaic" implementation: lays query blocks out for the kernels, and their results back."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -7,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.combine import combine
 from jaxattn.attention.kernels.decode import Operands, attend_runs
-from jaxattn.attention.kernels.schedule import MAX_QUERIES, Schedule, plan, round_up
+from jaxattn.attention.kernels.schedule import Schedule, max_queries, plan, round_up
 from jaxattn.attention.scoring import Scoring
 from jaxattn.cache.conditioning import piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
@@ -24,8 +26,8 @@ def obstacle(cache: KVCache) -> str | None:
     return None
 
 
-def max_width(group: int) -> int:
-    return max(1, MAX_QUERIES // group)
+def max_width(group: int, head_dim: int) -> int:
+    return max(1, max_queries(head_dim) // group)
 
 
 def attend(
@@ -53,7 +55,9 @@ def attend(
     def by_head(x: jax.Array) -> jax.Array:
         """The inverse of `by_worker`."""
         x = x.reshape(count, schedule.heads, width, -1, x.shape[-1]).swapaxes(1, 2)
-        return x.reshape(count, width, cache.kv_heads, padded_group, -1)[:, :, :, :group].reshape(count, width, q_heads, -1)
+        return x.reshape(count, width, cache.kv_heads, padded_group, -1)[:, :, :, :group].reshape(
+            count, width, q_heads, -1
+        )
 
     def in_columns(x: jax.Array) -> jax.Array:
         """`[blocks, width, q_heads, n]` as `[blocks, heads, n, columns]`."""
@@ -81,9 +85,9 @@ def attend(
         bias=bias,
         tree_positions=tree,
     )
-    outs, lses = attend_runs(operands, cache, scoring, schedule)
-    out, lse = combine(outs, lses, block_plan, schedule, dtype)
-    return by_head(out[..., :head_dim]), by_head(lse[..., None])[..., 0]
+    whole, parts = attend_runs(operands, cache, scoring, schedule, dtype)
+    out, lse = combine(whole, parts, block_plan, schedule)
+    return by_head(out[..., :head_dim]), by_head(lse[:, :, : schedule.queries, None])[..., 0] * math.log(2)
 
 
 def _pad(x: jax.Array, axis: int, size: int) -> jax.Array:

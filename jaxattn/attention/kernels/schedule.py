@@ -19,15 +19,20 @@ from jaxattn.attention.scoring import Scoring
 from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.packing import row_starts
 
-MAX_QUERIES = 32  # of a worker; more would not fit in registers
 MAX_PARTS = 33  # of a block, that the merge loads at once
 SMEM_BYTES = 224 * 1024  # of a multiprocessor
+STAGES = 2
 INVARIANT_RUN = 8  # tiles of every run under batch_invariant
 OVERRIDES: dict = {}
 
 
 def round_up[T: (int, jax.Array)](x: T, multiple: int) -> T:
     return (x + (multiple - 1)) // multiple * multiple
+
+
+def max_queries(head_dim: int) -> int:
+    """Of a worker. More would not fit in its registers and shared memory."""
+    return 32 if head_dim <= 128 else 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,18 +56,17 @@ class Schedule:
     def choose(cls, blocks: QueryBlocks, cache: KVCache, batch_invariant: bool) -> Self:
         count, width, q_heads, head_dim = blocks.q.shape
         group = q_heads // cache.kv_heads
-        splits = cdiv(group, MAX_QUERIES)
+        splits = cdiv(group, max_queries(head_dim))
         heads, queries, channels = cache.kv_heads * splits, width * cdiv(group, splits), round_up(head_dim, 64)
 
-        # Workers on one multiprocessor hide each other's waits. Each needs its registers, and two stages at least.
-        out_size = round_up(queries, 8) * channels
-        stage_bytes = TILE * (2 * channels * cache.dtype.itemsize + 8)
-        other_bytes = 12 * out_size + 4096 * (1 + cache.dtype.itemsize)
-        resident = max(1, min(4 if out_size <= 1024 else 2, SMEM_BYTES // (2 * stage_bytes + other_bytes)))
-        # With few blocks, more than two would only leave more parts to merge.
-        resident = min(resident, max(2, count * heads * MAX_PARTS // hopper.multiprocessors()))
+        # Workers on one multiprocessor hide each other's waits. Two keep up with tiles of 16 kB in one piece, and more
+        # only crowd the memory system. Lighter tiles need four, if their registers and shared memory fit.
+        out_size, tile_bytes = round_up(queries, 8) * channels, 2 * TILE * channels * cache.dtype.itemsize
+        is_light = (tile_bytes < 16384 or cache._strip < TILE) and out_size <= 1024
+        smem_bytes = STAGES * tile_bytes + 16 * out_size + 8192  # an estimate; too high a count only queues workers
+        resident = max(1, min(4 if is_light else 2, SMEM_BYTES // smem_bytes))
         resident = OVERRIDES.get("resident", resident)
-        stages = OVERRIDES.get("stages", min(4, (SMEM_BYTES // resident - other_bytes) // stage_bytes))
+        stages = OVERRIDES.get("stages", STAGES)
 
         most_tiles = cdiv(blocks.page_table.shape[1] * cache.page_size, TILE)
         teams = min(max(1, resident * hopper.multiprocessors() // heads), count * most_tiles)

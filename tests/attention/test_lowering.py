@@ -1,0 +1,71 @@
+"""The kernels lower for CUDA without a GPU. That finds what the interpreter cannot: layouts and shared memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxattn import KVCache, append_kv, hopper, paged_attention
+
+EVERY_OPTION = {
+    "sliding_window": 100,
+    "num_sink_tokens": 3,
+    "dropped_pages": np.zeros(4, np.int32),
+    "logits_soft_cap": 30.0,
+    "sink_logits": np.zeros(32, np.float32),
+    "alibi_slopes": np.zeros(32, np.float32),
+    "bias": np.zeros(4096, np.float32),
+    "tree_mask": np.ones((4, 8, 8), bool),
+    "batch_invariant": True,
+}
+
+
+def lowered_layers(layers=1, dtype=jnp.int8, head_dim=128, page_size=64, heads=(32, 8), q_len=1, **options):
+    sizes = {"kv_heads": heads[1], "head_dim": head_dim, "page_size": page_size, "dtype": dtype}
+    ones = np.ones((heads[1], head_dim), np.float32)
+    cache = jax.eval_shape(lambda: KVCache.create(pages=256, key_mean=ones, key_scale=ones, **sizes))
+
+    def model(q, caches, table, lengths):
+        for cache in caches:
+            k = q[:, :, : heads[1]]
+            q = paged_attention(q, append_kv(cache, k, k, table, lengths), table, lengths, **options)
+        return q
+
+    q = jax.ShapeDtypeStruct((4, q_len, heads[0], head_dim), jnp.bfloat16)
+    traced = jax.jit(model).trace(q, [cache] * layers, np.zeros((4, 4096 // page_size), np.int32), np.ones(4, np.int32))
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.fixture(autouse=True)
+def as_if_on_hopper(monkeypatch):
+    if hopper.is_present():
+        yield
+        return
+    monkeypatch.setattr(hopper, "is_present", lambda: True)
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"dtype": jnp.bfloat16},
+        {"dtype": jnp.float16, "head_dim": 64, "page_size": 32},
+        {"dtype": jnp.float8_e4m3fn, "page_size": 16},
+        {"head_dim": 64, "page_size": 128, "heads": (71, 1)},
+        {"head_dim": 256, "q_len": 8, "dtype": jnp.bfloat16},
+        {"head_dim": 256, "q_len": 8, "dtype": jnp.float8_e4m3fn},
+        {"q_len": 8, **EVERY_OPTION},
+    ],
+)
+def test_append_decode_and_combine_lower(case):
+    assert lowered_layers(**case).count("@mosaic_gpu_v2") == 3
+
+
+@pytest.mark.parametrize("head_dim", [80, 96])
+def test_odd_head_sizes_append_with_xla_and_attend_on_the_kernel(head_dim):
+    assert lowered_layers(head_dim=head_dim).count("@mosaic_gpu_v2") == 2
+
+
+def test_thirty_two_layers_share_their_kernels():
+    assert lowered_layers(layers=32).count("@mosaic_gpu_v2") == 3
