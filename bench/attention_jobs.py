@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxattn
 from bench.shapes import Shape
-from bench.timing import threaded, time_us
+from bench.timing import latency_us, threaded, time_us
 from tests import reference
 
 CALLS = 32
@@ -35,7 +35,7 @@ def random_cache(shape: Shape, dtype: jnp.dtype, pages: int, **options: object) 
 def chained(
     attend: Callable, make_cache: Callable, shape: Shape, q_len: int, itemsize: int, check: Callable, calls: int = CALLS
 ) -> Callable:
-    """Compiles `attend(q, cache, page_table, lengths)` alone and in a chain, and returns the function that times both."""
+    """Compiles `attend(q, cache, page_table, lengths)` alone and in a chain; returns a function that times both."""
     q = np.random.default_rng(0).normal(size=(len(shape.lengths), q_len, shape.q_heads, shape.head_dim))
     q, rows = q.astype(jnp.bfloat16), (shape.page_table(), np.array(shape.lengths, np.int32))
     make_cache = jax.jit(make_cache).lower().compile()
@@ -63,7 +63,7 @@ def chained(
         )
         return {
             "us": time_us(threaded(lambda q: chain(q, caches, *on_gpu_rows), jnp.asarray(q)), repeats=repeats) / calls,
-            "lone_us": time_us(lambda: lone(on_gpu, next(turns), *on_gpu_rows), repeats=calls // 2, samples=3),
+            "lone_us": latency_us(lambda: lone(on_gpu, next(turns), *on_gpu_rows), samples=calls),
             "error": error,
             "compile_s": compile_s,
         }
@@ -103,7 +103,8 @@ def ours(cache_type: str, shape: Shape, q_len: int = 1, calls: int = CALLS, **op
 def cudnn(shape: Shape) -> Callable[[], dict]:
     from jax._src.cudnn import fused_attention_stablehlo as api  # JAX has no public way to cuDNN's paged attention
 
-    pool = (int(shape.page_table().max()) + 1, shape.page_size, shape.kv_heads, shape.head_dim)
+    # That function wants a page for every entry of the table, used or not.
+    pool = (shape.page_table().size, shape.page_size, shape.kv_heads, shape.head_dim)
 
     def attend(q: jax.Array, kv: list[jax.Array], table: jax.Array, lengths: jax.Array) -> jax.Array:
         table = jnp.maximum(table, 0)[:, None, :, None]

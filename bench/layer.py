@@ -1,8 +1,9 @@
 """Times what rotary, key conditioning, quantisation and append add to a layer's attention, at 64 × 4k.
 
-It is a chain of layers that do all of that, less a chain of attention alone.
+It is a chain of layers that do all of that, less a chain of attention alone. Also times a first compilation.
 """
 
+import time
 from collections.abc import Callable
 
 import jax
@@ -49,6 +50,16 @@ def rest_of_layer(shape: Shape) -> Callable[[], dict]:
     return lambda: {"with_us": (a := whole_us()), "without_us": (b := bare_us()), "us": a - b}
 
 
+def compile_s(shape: Shape) -> float:
+    """Tracing, lowering and compiling one `paged_attention` call, with both its kernels."""
+    table, sizes = shape.page_table(), {"kv_heads": shape.kv_heads, "head_dim": shape.head_dim}
+    cache = jax.eval_shape(lambda: jaxattn.KVCache.create(pages=table.size, **sizes))
+    q = jnp.zeros((len(table), 1, shape.q_heads, shape.head_dim), jnp.bfloat16)
+    start = time.perf_counter()
+    jax.jit(jaxattn.paged_attention).lower(q, cache, table, np.array(shape.lengths, np.int32)).compile()
+    return time.perf_counter() - start
+
+
 if __name__ == "__main__":
-    results = rest_of_layer(MAIN["64 × 4k"])()
+    results = {"compile_s": compile_s(MAIN["64 × 4k"])} | rest_of_layer(MAIN["64 × 4k"])()
     print(results, write_results("layer", results))

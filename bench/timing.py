@@ -17,19 +17,24 @@ RESULTS = Path(os.environ.get("JAXATTN_RESULTS", Path(__file__).parent / "result
 def time_us(call: Callable[[], object], *, repeats: int = 10, samples: int = 5) -> float:
     """The median time of `call`, which starts device work and returns its result.
 
-    A sample is how much longer a queue of calls takes with `repeats` more in it, which leaves out the wait for the first
-    launch. The host needs some 50 µs for each, so chain shorter work inside one `jit` and divide.
+    A sample is how much longer a queue of calls takes with `repeats` more in it, which leaves out the wait for the
+    first launch. The host needs some 50 µs for each, so chain shorter work inside one `jit` and divide.
     """
+    _queue_s(call, repeats)
+    return statistics.median(_queue_s(call, 1 + repeats) - _queue_s(call, 1) for _ in range(samples)) / repeats * 1e6
 
-    def queue(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            result = call()
-        jax.block_until_ready(result)
-        return time.perf_counter() - start
 
-    queue(repeats)
-    return statistics.median(queue(1 + repeats) - queue(1) for _ in range(samples)) / repeats * 1e6
+def latency_us(call: Callable[[], object], *, samples: int) -> float:
+    """The median time from making one call to having its result, on the host's clock."""
+    return statistics.median(_queue_s(call, 1) for _ in range(samples)) * 1e6
+
+
+def _queue_s(call: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = call()
+    jax.block_until_ready(result)
+    return time.perf_counter() - start
 
 
 def threaded[T](step: Callable[[T], T], state: T) -> Callable[[], T]:

@@ -53,7 +53,7 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike, contracted: int | None = N
     """Shared memory that tensor cores can read. They contract its last axis, or that many elements of it."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle((contracted or shape[-1]) * itemsize * 8)
-    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
+    transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -106,12 +106,12 @@ class DecoderAttention(nnx.Module):
         norm = functools.partial(nnx.RMSNorm, head_dim, epsilon=norm_epsilon, dtype=jnp.float32, **shared)
         # Grouped by KV head, the fused kernel can be split over devices along one axis.
         fused = (kv_heads, q_heads // kv_heads + 2, head_dim)
-        linear = functools.partial(nnx.LinearGeneral, dtype=dtype, kernel_init=_kernel_init, **shared)
-        self.qkv = linear(features, fused, use_bias=use_qkv_bias)
+        linear: dict[str, Any] = {"dtype": dtype, "kernel_init": _kernel_init, **shared}
+        self.qkv = nnx.LinearGeneral(features, fused, use_bias=use_qkv_bias, **linear)
         self.q_norm = nnx.data(norm() if use_qk_norm else None)
         self.k_norm = nnx.data(norm() if use_qk_norm else None)
         self.sink_logits = nnx.data(nnx.Param(jnp.zeros(q_heads, param_dtype)) if use_sink_logits else None)
-        self.out = linear((q_heads, head_dim), features, axis=(-2, -1), use_bias=use_out_bias)
+        self.out = nnx.LinearGeneral((q_heads, head_dim), features, axis=(-2, -1), use_bias=use_out_bias, **linear)
 
     def __call__(
         self,

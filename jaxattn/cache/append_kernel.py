@@ -1,6 +1,7 @@
 """Appending on Hopper: the Hadamard product, quantisation and all the writes in one launch.
 
-A block takes one head of one token, in pieces of 64 channels that stay in registers. It uses no shared memory of its own.
+A block takes one head of one token, in pieces of 64 channels that stay in registers. It uses no shared memory of its
+own.
 """
 
 import dataclasses
@@ -24,7 +25,7 @@ def supports(cache: KVCache) -> bool:
 def write_tokens(
     cache: KVCache, k: jax.Array, v: jax.Array, page: jax.Array, offset: jax.Array, is_lost: jax.Array
 ) -> KVCache:
-    """Writes float32 `[tokens, kv_heads, head_dim]` at `offset` in `page`. A page must be in the pool, or -1 to skip the token."""
+    """Writes float32 `[tokens, kv_heads, head_dim]` at `offset` in `page`, which is in the pool or -1 to skip."""
     pieces = [pl.ds(start, PIECE) for start in range(0, cache.head_dim, PIECE)]
     keys_gmem, values_gmem, scales_gmem, overflowed_gmem = jax.tree.map(
         jax.new_ref, (cache._keys, cache._values, cache._scales, cache._overflowed)

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-
 PIECE = 64  # channels that a kernel mixes at once
 
 

@@ -1,7 +1,7 @@
 """The kernel that merges each query's parts by their log-sum-exps.
 
-It is all latency, so a block makes its loads at once: for several queries when each has few parts, and for many parts of
-one query otherwise.
+It is all latency, so a block makes its loads at once: for several queries when each has few parts, and for many parts
+of one query otherwise.
 """
 
 import functools

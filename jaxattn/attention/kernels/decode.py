@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 
 from jaxattn import hopper
 from jaxattn.attention.kernels import terms
-from jaxattn.attention.kernels.schedule import Schedule, TeamPlan, read_plan
+from jaxattn.attention.kernels.schedule import STAGES, Schedule, TeamPlan, read_plan
 from jaxattn.attention.kernels.softmax import Softmax
 from jaxattn.attention.kernels.tiles import Cursor, Ring, Tile, Tiles, strip_pools
 from jaxattn.attention.scoring import NOWHERE, Scoring
@@ -70,6 +70,7 @@ class Scratch(NamedTuple):
     whole_smem: Ref
     part_smem: Ref
     signs_smem: Ref | None
+    signs_loaded: Ref | None
     piece_terms: Ref | None
 
 
@@ -95,6 +96,7 @@ def attend_runs(
         whole_smem=plgpu.SMEM((columns, channels), out_dtype),
         part_smem=plgpu.SMEM((columns, channels), jnp.float32),
         signs_smem=hopper.operand((PIECE, PIECE), dtype) if is_conditioned else None,
+        signs_loaded=plgpu.Barrier() if is_conditioned else None,
         piece_terms=terms.buffer(PIECE, channels // PIECE * columns, dtype) if is_conditioned else None,
     )
     out_type = (
@@ -123,12 +125,15 @@ class _Worker:
     def work(self, whole: Results, parts: Results) -> None:
         plan, tiles = self.plan, self.tiles
         first = ahead = Cursor(plan.block, plan.nth)
+        # The small copies go first, or they would queue behind every worker's tiles.
+        if self.gmem.signs is not None:
+            hopper.copy_in(self.gmem.signs, self.smem.signs_smem, self.smem.signs_loaded)
         pl.when(plan.steps > 0)(lambda: self.fetch_q(first.block))
-        for stage in range(self.schedule.stages):
+        for stage in range(STAGES):
             pl.when(stage < plan.steps)(functools.partial(tiles.fetch, tiles.look_up(ahead), stage))
             ahead = tiles.advance(ahead)
-        if self.gmem.signs is not None:
-            hopper.store(self.smem.signs_smem, load(self.gmem.signs, plgpu.Layout.WGMMA_8BIT))
+        if self.smem.signs_loaded is not None:
+            plgpu.barrier_wait(self.smem.signs_loaded)
 
         def run_and_write(progress: Progress) -> Progress:
             softmax, after = self.run(progress)
@@ -145,7 +150,7 @@ class _Worker:
         plgpu.wait_smem_to_gmem(0)
 
     def run(self, progress: Progress) -> tuple[Softmax, Progress]:
-        tiles, ring, steps, stages = self.tiles, self.smem.ring, self.plan.steps, self.schedule.stages
+        tiles, ring, steps = self.tiles, self.smem.ring, self.plan.steps
         block, first = progress.cursor
         left = tiles.look_up(progress.cursor).plan.tiles - first
         count = self.schedule.run_tiles or jnp.minimum(left, steps - progress.step)
@@ -159,7 +164,7 @@ class _Worker:
         def visit(i: jax.Array, carry: tuple[Softmax, Cursor]) -> tuple[Softmax, Cursor]:
             softmax, ahead = carry
             step = progress.step + i
-            stage = lax.rem(step, stages)
+            stage = lax.rem(step, STAGES)
             # These loads from global memory overlap the wait.
             tile, upcoming, further = (
                 tiles.look_up(Cursor(block, first + i)),
@@ -181,7 +186,7 @@ class _Worker:
             softmax = softmax.add(
                 logits, log_v_scale, lambda x: tiles.weighted_values(tile, stage, x, self.smem.weight_terms)
             )
-            pl.when(step + stages < steps)(lambda: tiles.fetch(upcoming, stage))
+            pl.when(step + STAGES < steps)(lambda: tiles.fetch(upcoming, stage))
             return softmax, further
 
         empty = Softmax.empty(self.schedule.channels, self.schedule.columns)

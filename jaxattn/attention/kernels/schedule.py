@@ -2,8 +2,8 @@
 
 A *tile* is 64 keys of a query block. All tiles of all blocks stand in one line, and each *team* takes an equal stretch
 of it, so that every team reads as much however ragged the rows are. A team has one *worker* per key head, so the heads
-of a page, which are neighbours in memory, are read together. The piece of a block that falls to one team is a *run*, and
-each run leaves one partial result, or *part*.
+of a page, which are neighbours in memory, are read together. The piece of a block that falls to one team is a *run*,
+and each run leaves one partial result, or *part*.
 """
 
 import dataclasses
@@ -21,9 +21,8 @@ from jaxattn.packing import row_starts
 
 MAX_PARTS = 33  # of a block, that the merge loads at once
 SMEM_BYTES = 224 * 1024  # of a multiprocessor
-STAGES = 2
+STAGES = 2  # tiles that a worker has in flight
 INVARIANT_RUN = 8  # tiles of every run under batch_invariant
-OVERRIDES: dict = {}
 
 
 def round_up[T: (int, jax.Array)](x: T, multiple: int) -> T:
@@ -44,7 +43,6 @@ class Schedule:
     queries: int  # of a worker
     channels: int  # of a head, padded to the tensor cores' 64 rows
     teams: int
-    stages: int  # tiles that a worker has in flight
     run_tiles: int | None  # if set, runs are cut from each block's start, wherever it stands in the line
     parts: int
 
@@ -63,10 +61,8 @@ class Schedule:
         # only crowd the memory system. Lighter tiles need four, if their registers and shared memory fit.
         out_size, tile_bytes = round_up(queries, 8) * channels, 2 * TILE * channels * cache.dtype.itemsize
         is_light = (tile_bytes < 16384 or cache._strip < TILE) and out_size <= 1024
-        smem_bytes = STAGES * tile_bytes + 16 * out_size + 8192  # an estimate; too high a count only queues workers
+        smem_bytes = STAGES * tile_bytes + 16 * out_size + 8192  # an estimate, on the high side
         resident = max(1, min(4 if is_light else 2, SMEM_BYTES // smem_bytes))
-        resident = OVERRIDES.get("resident", resident)
-        stages = OVERRIDES.get("stages", STAGES)
 
         most_tiles = cdiv(blocks.page_table.shape[1] * cache.page_size, TILE)
         teams = min(max(1, resident * hopper.multiprocessors() // heads), count * most_tiles)
@@ -76,7 +72,6 @@ class Schedule:
             queries=queries,
             channels=channels,
             teams=teams,
-            stages=stages,
             run_tiles=INVARIANT_RUN if batch_invariant else None,
             parts=count * cdiv(most_tiles, INVARIANT_RUN) if batch_invariant else teams + count,
         )

@@ -1,7 +1,7 @@
 """Precise products on narrow tensor cores.
 
-One operand is a tile of the cache, and goes to the tensor cores as it is stored. The other is small, so it can be written
-as a sum of terms of the tile's type, side by side as extra columns. Nothing large is ever widened.
+One operand is a tile of the cache, and goes to the tensor cores as it is stored. The other is small, so it can be
+written as a sum of terms of the tile's type, side by side as extra columns. Nothing large is ever widened.
 """
 
 from typing import Any

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxattn import hopper
 from jaxattn.attention.blocks import Chunks, Span
 from jaxattn.attention.kernels import terms
-from jaxattn.attention.kernels.schedule import BlockPlan, Schedule, read_plan
+from jaxattn.attention.kernels.schedule import STAGES, BlockPlan, Schedule, read_plan
 from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.hopper import PER_ROW, WGMMA, Ref
@@ -43,13 +43,13 @@ class Ring(NamedTuple):
 
     @classmethod
     def declare(cls, cache: KVCache, schedule: Schedule) -> "Ring":
-        stages, strips = schedule.stages, TILE // cache._strip
-        v_shape = (stages, strips, schedule.channels // cache._fold, cache._fold * cache._strip)
+        strips = TILE // cache._strip
+        v_shape = (STAGES, strips, schedule.channels // cache._fold, cache._fold * cache._strip)
         return cls(
-            hopper.operand((stages, TILE, cache._keys.shape[-1]), cache.dtype),
+            hopper.operand((STAGES, TILE, cache._keys.shape[-1]), cache.dtype),
             hopper.operand(v_shape, cache.dtype) if strips == 1 else plgpu.SMEM(v_shape, cache.dtype),
-            plgpu.SMEM((stages, 2 * TILE), jnp.float32),
-            plgpu.Barrier(num_arrivals=strips * len(strip_pools(cache)), num_barriers=stages),
+            plgpu.SMEM((STAGES, 2 * TILE), jnp.float32),
+            plgpu.Barrier(num_arrivals=strips * len(strip_pools(cache)), num_barriers=STAGES),
         )
 
 
