@@ -141,7 +141,7 @@ def _generate(args: argparse.Namespace) -> None:
     # A bar and text on one terminal would garble each other.
     options["progress"] = bool(args.beams) or not sys.stdout.isatty()
     if sys.stderr.isatty():
-        print("[compiling, which can take half a minute]", file=sys.stderr)
+        print("[compiling, which can take a minute]", file=sys.stderr)
     try:
         if args.beams:
             completions = [best for best, *_ in beam_search(model, prompts, beams=args.beams, **options)]

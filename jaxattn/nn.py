@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxattn.attention import paged_attention
@@ -175,6 +175,8 @@ class DecoderAttention(nnx.Module):
         *,
         seq_len: Int[Array, "..."] | None = None,
         bias: Float[Array, "..."] | None = None,
+        k_scale: ArrayLike | None = None,
+        v_scale: ArrayLike | None = None,
         batch_invariant: bool = False,
         implementation: Implementation | None = None,
     ) -> tuple[Float[Array, "*tokens features"], KVCache]:
@@ -185,6 +187,7 @@ class DecoderAttention(nnx.Module):
         Args:
             seq_len: The length, for all rows or for each, from which a length-dependent rotary variant takes its
                 frequencies. The default is `batch.lengths`. A fixed one keeps old keys consistent with new ones.
+            k_scale, v_scale: As for `append_kv`. `k_scale` needs an unconditioned cache, from `KVCache.create`.
             bias, batch_invariant, implementation: As for `paged_attention`.
         """
         self._check_tokens(x)
@@ -194,7 +197,7 @@ class DecoderAttention(nnx.Module):
         q, k, v = self.project(x, *_place(shape, batch.lengths, counts, batch.positions, seq_len, batch.tree_mask))
         rows = (batch.page_table, batch.lengths, batch.q_lengths)
         with jax.named_scope("append"):
-            cache = append_kv(cache, k, v, *rows, dropped_pages=batch.dropped_pages)
+            cache = append_kv(cache, k, v, *rows, dropped_pages=batch.dropped_pages, k_scale=k_scale, v_scale=v_scale)
         with jax.named_scope("attend"):
             attended = paged_attention(
                 q,

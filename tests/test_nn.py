@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from jaxattn.attention import paged_attention
 from jaxattn.batch import Batch
-from jaxattn.cache import KVCache, append_kv
+from jaxattn.cache import KVCache, append_kv, read_kv
 from jaxattn.nn import AttentionOptions, DecoderAttention
 from jaxattn.rotary import DynamicNTK, LogN, MRope, Rotary, Yarn
 
@@ -396,3 +396,13 @@ def test_wrong_arguments_are_named(x, changes, keywords, message):
     batch = dataclasses.replace(Batch(TABLE, np.ones(3, np.int32)), **changes)
     with pytest.raises(ValueError, match=message):
         extend(layer, x, make_cache(layer), batch, **keywords)
+
+
+def test_extend_passes_on_the_callers_scales():
+    layer = DecoderAttention(16, 2, 1, 64, rngs=nnx.Rngs(0))
+    cache, table = KVCache.create(pages=1, kv_heads=1, head_dim=64), np.zeros((1, 1), np.int32)
+    extend = jax.jit(lambda layer, *arguments: layer.extend(*arguments, k_scale=0.25, v_scale=0.5)[1])
+    cache = extend(layer, np.ones((1, 1, 16), np.float32), cache, Batch(table, np.ones(1, np.int32)))
+    for stored, step in zip(read_kv(cache, table), (0.25, 0.5), strict=True):
+        assert np.any(stored)
+        assert not np.any(np.asarray(stored) % step)

@@ -88,8 +88,10 @@ def into_blocks(
     past = (jnp.clip(batch.lengths, 0, -NOWHERE) - counts)[row]
     dropped = dropped_tokens(batch, page_size)[row]
 
-    depth, tree_positions, seen = column, None, counts[row]
+    q, depth, tree_positions, seen = block(q), column, None, counts[row]
     if batch.tree_mask is not None:
+        if len(shape) == 1:  # jitted code cannot raise for a packed row that outgrows the mask
+            q = jnp.where((seen > batch.tree_mask.shape[-1])[:, None, None, None], jnp.nan, q)
         mask = batch.tree_mask & (jnp.arange(batch.tree_mask.shape[-1]) < counts[:, None, None])
         depths = mask.sum(axis=-1, dtype=jnp.int32) - 1
         depth = depths.at[row[:, None], column].get(mode="clip")
@@ -107,12 +109,12 @@ def into_blocks(
         start = jnp.clip(jnp.maximum(scoring.window_start(first), dropped) - dropped, 0, end)
 
     if bias is not None:
-        # A packed row with more tokens than the bias has rows gets NaN, since jitted code cannot raise.
+        # Likewise, NaN marks the packed tokens that the bias has no row for.
         bias = bias.swapaxes(1, 2)
         rows = row[:, None] if bias.shape[0] > 1 else jnp.zeros((1, 1), jnp.int32)
         bias = bias.at[rows, column if bias.shape[1] > 1 else 0].get(mode="fill", fill_value=jnp.nan)
     blocks = QueryBlocks(
-        q=block(q),
+        q=q,
         positions=positions,
         page_table=batch.page_table if shape == column.shape else batch.page_table[row],
         span=Span(start, end, dropped),

@@ -20,6 +20,8 @@ from jaxattn.batch import Batch, checked_batch
 from jaxattn.cache.kv_cache import KVCache, check_cache
 from jaxattn.checks import FLOAT_DTYPES, as_broadcastable, check_dtype
 
+INVARIANT_WIDTH = 8  # query tokens of a block under batch_invariant
+
 
 def paged_attention(
     q: Float[Array, "*tokens q_heads head_dim"],
@@ -118,6 +120,7 @@ def paged_attention(
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "batch_invariant", "implementation"))
+@jax.enable_x64(False)  # the kernels count in int32
 def _attend(
     q: jax.Array,
     cache: KVCache,
@@ -143,7 +146,7 @@ def _attend(
 
     def attend_with(backend: ModuleType) -> tuple[jax.Array, jax.Array]:
         most = backend.max_width(q.shape[-2] // cache.kv_heads, cache.head_dim)
-        width = _block_width(q.shape[:-2], len(batch.lengths), most, batch_invariant)
+        width = _block_width(q.shape[:-2], len(batch.lengths), most, batch_invariant, backend is xla)
         blocks, unblock = into_blocks(q, inner_offset, bias, batch, scoring, cache.page_size, width)
         out_dtype = dtype if sink_logits is None else jnp.float32  # so that it is rounded once
         out, lse = backend.attend(blocks, cache, slopes, scoring, batch_invariant, out_dtype)
@@ -160,8 +163,9 @@ def _attend(
     return attend_with(kernels if implementation == "mosaic" else xla)
 
 
-def _block_width(shape: tuple[int, ...], rows: int, most: int, batch_invariant: bool) -> int:
-    if len(shape) == 2:
-        return min(shape[1], most)
-    # As wide as the mean row, so that padding at most doubles the work; but that depends on the batch.
-    return min(8 if batch_invariant else max(1, shape[0] // rows), most)
+def _block_width(shape: tuple[int, ...], rows: int, most: int, batch_invariant: bool, is_xla: bool) -> int:
+    if not batch_invariant:
+        # Packed blocks are as wide as the mean row, so that padding at most doubles the work.
+        return min(shape[1] if len(shape) == 2 else max(1, shape[0] // rows), most)
+    # A row must be cut alike in every batch. XLA's sums also depend on a block's spare width; the kernel's do not.
+    return min(INVARIANT_WIDTH, most) if is_xla else min(INVARIANT_WIDTH, most, shape[-1])

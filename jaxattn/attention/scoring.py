@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxattn.checks import check_count
 
+MAX_SOFT_CAP = 1000  # beyond this, the rounding of tanh would show in the logits
 NOWHERE = -(2**30)
 """The position of a padding query, and of a key that is absent or that a tree hides."""
 
@@ -28,8 +29,10 @@ class Scoring:
         if not isinstance(self.scale, numbers.Real) or not math.isfinite(self.scale):
             raise ValueError(f"scale={self.scale!r} must be a finite Python number; multiply q by a traced scale")
         cap = self.logits_soft_cap
-        if cap is not None and not (isinstance(cap, numbers.Real) and 0 < float(cap) < math.inf):
-            raise ValueError(f"logits_soft_cap={cap!r} must be a positive Python number, or None for no cap")
+        if cap is not None and not (isinstance(cap, numbers.Real) and 0 < float(cap) <= MAX_SOFT_CAP):
+            raise ValueError(
+                f"logits_soft_cap={cap!r} must be a Python number in (0, {MAX_SOFT_CAP}], or None for no cap"
+            )
         check_count("num_sink_tokens", self.num_sink_tokens, minimum=0)
         if self.sliding_window is not None:
             check_count("sliding_window", self.sliding_window)
@@ -79,10 +82,10 @@ class Scoring:
             distance = (query - key).astype(jnp.float32)
             logits -= slope * (distance if self.is_causal else jnp.abs(distance))
         if bias is not None:
-            logits += bias
+            logits = jnp.where(bias == -jnp.inf, -jnp.inf, logits + bias)
         return jnp.where(self.visible(query, key), logits, -jnp.inf)
 
 
 def _tanh(x: jax.Array) -> jax.Array:
-    """The GPU's own tanh is off by 5e-4 of the cap, which would be 2% of a probability; this is off by 2e-7."""
+    """The GPU's own tanh is off by 5e-4 of the cap, which would be 2% of a probability; this is off by 2e-7 of it."""
     return 1 - 2 / (1 + jnp.exp(jnp.minimum(2 * x, 30.0)))

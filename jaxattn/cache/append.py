@@ -70,6 +70,7 @@ def append_kv(
 
 
 @jax.jit
+@jax.enable_x64(False)  # the kernel counts in int32
 def _append(
     cache: KVCache, k: jax.Array, v: jax.Array, batch: Batch, k_scale: jax.Array | None, v_scale: jax.Array | None
 ) -> KVCache:

@@ -72,7 +72,9 @@ class KVCache:
         if pages * page_size * kv_heads > MAX_INDEX:
             raise ValueError(f"{pages=} × {page_size=} × {kv_heads=} is more than {MAX_INDEX}; use fewer pages")
         if head_axis is not None:
-            raise NotImplementedError(f"{head_axis=} is not supported yet; call jaxattn inside your own jax.shard_map")
+            raise NotImplementedError(
+                f"{head_axis=} is not supported yet; call jaxattn inside jax.shard_map(..., check_vma=False)"
+            )
         strip = TILE if page_size % TILE == 0 else page_size
         strips = (pages, kv_heads, page_size // strip)
         is_quantized = jnp.dtype(dtype).itemsize == 1

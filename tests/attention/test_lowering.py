@@ -67,5 +67,10 @@ def test_odd_head_sizes_append_with_xla_and_attend_on_the_kernel(head_dim):
     assert lowered_layers(head_dim=head_dim).count("@mosaic_gpu_v2") == 2
 
 
+def test_kernels_lower_in_64_bit_mode():
+    with jax.enable_x64(True):
+        assert lowered_layers().count("@mosaic_gpu_v2") == 3
+
+
 def test_thirty_two_layers_share_their_kernels():
     assert lowered_layers(layers=32).count("@mosaic_gpu_v2") == 3

@@ -8,6 +8,7 @@ import pytest
 
 from jaxattn import append_kv, hopper, read_kv
 from jaxattn.attention import paged
+from jaxattn.attention.kernels.schedule import Schedule
 from tests.problems import Problem, random_trees
 
 
@@ -70,12 +71,24 @@ def test_a_window_runs_in_a_bounded_table_at_a_far_position(implementation):
     )
 
 
-@pytest.mark.parametrize(
-    ("multiprocessors", "dtype", "window"), [(1, jnp.int8, None), (4, jnp.bfloat16, None), (4, jnp.int8, 128)]
-)
-def test_a_sink_logit_counts_once_however_a_row_is_split(implementation, monkeypatch, multiprocessors, dtype, window):
-    monkeypatch.setattr(hopper, "multiprocessors", lambda: multiprocessors)
+@pytest.fixture
+def splits(request, monkeypatch):
+    """Makes the kernel deal its tiles to this many teams."""
+    choose = Schedule.choose
+    monkeypatch.setattr(
+        Schedule, "choose", lambda *x: dataclasses.replace(choose(*x), teams=request.param, parts=request.param + 1)
+    )
     paged._attend.clear_cache()
+    yield
+    paged._attend.clear_cache()
+
+
+@pytest.mark.parametrize(
+    ("splits", "dtype", "window"),
+    [(1, jnp.int8, None), (4, jnp.bfloat16, None), (16, jnp.int8, None), (16, jnp.bfloat16, 128), (4, jnp.int8, 128)],
+    indirect=["splits"],
+)
+def test_a_sink_logit_counts_once_however_a_row_is_split(implementation, splits, dtype, window):
     sink = np.log([window or 1024], dtype=np.float32)
     problem = Problem.probe([1024], page_size=64, dtype=dtype, sliding_window=window, sink_logits=sink)
     ones = np.ones((1, 1024, 1, 64), np.float32)
@@ -96,16 +109,33 @@ def test_conditioning_stays_exact_under_a_cap_sinks_and_lse(implementation):
 
 def test_an_invariant_row_keeps_its_bits_in_any_batch(implementation):
     # The interpreter gets a smaller problem that still spans several runs.
-    length, batch, heads = (3000, 64, (32, 8)) if hopper.is_present() else (1100, 3, (4, 1))
+    length, longest, batch, heads = (3000, 8000, 64, (32, 8)) if hopper.is_present() else (1100, 1600, 3, (4, 1))
     shapes = {"heads": heads, "head_dim": 128, "q_dtype": jnp.float32, "conditioned": True, "batch_invariant": True}
     alone = Problem.random([length], **shapes)
     k, v = (np.asarray(x)[:, :length] for x in read_kv(alone.cache, alone.page_table))
-    lengths = np.random.default_rng(0).integers(1, length * 3 // 2, batch)
+    lengths = np.random.default_rng(0).integers(1, longest, batch)
     row = batch // 4 + 1
     lengths[row] = length
-    among = Problem.random(lengths, capacity=length * 3 // 2, seed=1, **shapes)
+    among = Problem.random(lengths, capacity=longest, seed=1, **shapes)
     among.q[row] = alone.q[0]
     alone.cache = append_kv(alone.cache, k, v, alone.page_table, [length])
     among.cache = append_kv(among.cache, k, v, among.page_table[row, None], [length])
     for one, many in zip(alone.run(implementation), among.run(implementation), strict=True):
         np.testing.assert_array_equal(one[0], many[row])
+
+
+def test_an_invariant_row_keeps_its_bits_beside_longer_queries(implementation):
+    options = {"q_dtype": jnp.float32, "heads": (4, 1), "batch_invariant": True, "sliding_window": 600}
+    among = Problem.random([700, 40], [2, 11], q_len=11, **options)
+    alone = dataclasses.replace(
+        among, q=among.q[:1, :2], page_table=among.page_table[:1], lengths=among.lengths[:1], q_lengths=None
+    )
+    for one, many in zip(alone.run(implementation), among.run(implementation, tokens=13), strict=True):
+        np.testing.assert_array_equal(one[0], many[0, :2])
+
+
+@pytest.mark.parametrize("option", [{"tree_mask": np.ones((2, 2, 2), bool)}, {"bias": np.zeros((2, 64))}])
+def test_a_packed_row_that_outgrows_its_mask_or_bias_gives_nan(option):
+    out, _ = Problem.random([9, 9], [4, 1], q_len=4, **option).run("xla", tokens=5)
+    assert np.isnan(out[0, 3].astype(float)).all()
+    assert np.isfinite(out[1].astype(float)).all()

@@ -88,6 +88,20 @@ def test_wrong_lengths_stay_inside_the_table(implementation):
     assert reference.relative_error(out, want) <= 4e-3
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_wrong_counts_and_dropped_pages_harm_no_other_row(implementation, is_packed):
+    problem = Problem.random([100] * 5, [1] * 5, sliding_window=200)
+    counts = np.array([1, -(2**31), 2**31 - 1, 1, 1], np.int32)
+    dropped = np.array([0, 0, 2**31 - 1, -(2**31), 7], np.int32)
+    q, options = problem.q[:, 0] if is_packed else problem.q, problem.options | {"implementation": implementation}
+    out = paged_attention(
+        q, problem.cache, problem.page_table, problem.lengths, counts, dropped_pages=dropped, **options
+    )
+    out = np.asarray(out).astype(float).reshape(problem.q.shape)
+    assert reference.relative_error(out[0], problem.expected()[0][0]) <= 4e-3
+    assert np.isfinite(out).all()
+
+
 def test_a_nan_query_spoils_only_its_own_head(implementation):
     problem = Problem.random(EDGES)
     problem.q[5, 0, 1, 7] = np.nan
@@ -102,6 +116,13 @@ def test_values_of_any_size_keep_their_precision(implementation, size):
     v[:, ::3] = 0
     cache = append_kv(problem.cache, k, v * np.float32(size), problem.page_table, problem.lengths, problem.lengths)
     dataclasses.replace(problem, cache=cache).check(implementation)
+
+
+def test_attention_runs_inside_shard_map():
+    problem, mesh = Problem.random(EDGES), jax.make_mesh((1,), ("rows",))
+    attend = jax.shard_map(paged_attention, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    out = jax.jit(attend)(problem.q, problem.cache, problem.page_table, problem.lengths)
+    assert reference.relative_error(out, problem.expected()[0]) <= 4e-3
 
 
 def test_halves_merge_into_the_whole(implementation):
