@@ -51,7 +51,8 @@ def main() -> None:
         results, EIGHT_BIT | {"xla int8": "our XLA path", "bare read": "bare read"}, ["xqa fp8"], "ours / XQA fp8"
     )
     comparison(results, SIXTEEN_BIT, list(SIXTEEN_BIT)[1:], "ours / best")
-    print_table(["Shape", *MAIN], [["µs", *(f"{results[shape]['int8']['lone_us']:.0f}" for shape in MAIN)]])
+    if "lone_us" in results["1 × 4k"]["int8"]:
+        print_table(["Shape", *MAIN], [["µs", *(f"{results[shape]['int8']['lone_us']:.0f}" for shape in MAIN)]])
     others = {shape: (results[shape]["int8"]["us"], results[shape]["bare read"]["us"]) for shape in OTHER}
     rows = [[shape, f"{us:.1f}", f"{read / us:.0%}"] for shape, (us, read) in others.items()]
     print_table(["Shape", "µs", "Share of the bare-read rate"], rows)

@@ -71,7 +71,16 @@ class KeyConditioning:
 
     def dot_offset(self, q: jax.Array) -> Float[Array, "... q_heads"]:
         """What q·k exceeds the product of the conditioned pair by. It is the same for every key."""
-        return (q * _per_query_head(self.mean, q)).sum(axis=-1)
+        return _sum_by_halves(q * _per_query_head(self.mean, q))
+
+
+def _sum_by_halves(x: jax.Array) -> jax.Array:
+    """Sums the last axis in a fixed order. The order of `sum` depends on the batch's shape."""
+    size = x.shape[-1]
+    if size == 1:
+        return x[..., 0]
+    total = _sum_by_halves(x[..., : size // 2] + x[..., size // 2 : size // 2 * 2])
+    return total + x[..., -1] if size % 2 else total
 
 
 def _per_query_head(x: jax.Array, q: jax.Array) -> jax.Array:

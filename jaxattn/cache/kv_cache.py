@@ -200,6 +200,9 @@ def copy_pages(cache: KVCache, sources: Int[ArrayLike, " n"], targets: Int[Array
         return cache
     sources = as_indices("sources", sources, n=None)
     targets = jnp.where(cache._has_page(sources), as_indices("targets", targets, n=len(sources)), -1)
+    if len(sources) == 1:
+        # XLA (JAX 0.11.2) turns a lone copy into a slice update, and fails to fuse that with the append kernel.
+        sources, targets = jnp.append(sources, 0), jnp.append(targets, -1)
 
     def copy(pool: jax.Array) -> jax.Array:
         return pool.at[targets].set(pool.at[sources].get(mode="clip"), mode="drop", wrap_negative_indices=False)
