@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxattn import append_kv, hopper, read_kv
-from jaxattn.attention import paged
+from jaxattn.attention import dispatch
 from jaxattn.attention.kernels.schedule import Schedule
 from tests.problems import Problem, random_trees
 
@@ -78,9 +78,9 @@ def splits(request, monkeypatch):
     monkeypatch.setattr(
         Schedule, "choose", lambda *x: dataclasses.replace(choose(*x), teams=request.param, parts=request.param + 1)
     )
-    paged._attend.clear_cache()
+    dispatch.attend.clear_cache()
     yield
-    paged._attend.clear_cache()
+    dispatch.attend.clear_cache()
 
 
 @pytest.mark.parametrize(
