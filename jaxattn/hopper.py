@@ -1,48 +1,17 @@
-"""What the Mosaic GPU kernels share: the card, their launch, and register layouts."""
+"""What only Hopper's kernels use: TMA copies, and operands of `wgmma`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-type Ref = Any
-
-WGMMA = plgpu.Layout.WGMMA  # [rows, columns] as the tensor cores hold it, in tiles of 64 × 8
-PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
+from jaxattn.gpu import Ref
 
 
 def is_present() -> bool:
     return getattr(jax.local_devices()[0], "compute_capability", None) == "9.0"
-
-
-def multiprocessors() -> int:
-    """Those of an H100 when lowering without a GPU."""
-    return getattr(jax.local_devices()[0], "core_count", 132)
-
-
-def on_gpu_else[T](on_gpu: Callable[[], T], elsewhere: Callable[[], T]) -> T:
-    """A process with a GPU can still place a program on its CPU, which is only known when the program is lowered."""
-    return lax.platform_dependent(cuda=on_gpu, default=elsewhere)
-
-
-def launch(body: Callable[..., None], *, blocks: int, barriers: bool = True, **declarations: Any) -> Callable[..., Any]:
-    """A kernel of one warpgroup per block, with explicit layouts. One that reads nothing it wrote needs no barriers."""
-    params = plgpu.CompilerParams(
-        approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=not barriers
-    )
-    return plgpu.kernel(body, grid=(blocks,), grid_names=("block",), compiler_params=params, **declarations)
-
-
-def block_indices(*minor_sizes: int) -> list[jax.Array]:
-    """This block's indices in a grid whose last axes have these sizes."""
-    indices = [lax.axis_index("block")]
-    for size in reversed(minor_sizes):
-        indices[:1] = lax.div(indices[0], size), lax.rem(indices[0], size)
-    return indices
 
 
 def copy_in(source_gmem: Ref, target_smem: Ref, loaded: Ref) -> None:
@@ -55,47 +24,3 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike, contracted: int | None = N
     swizzle = plgpu.find_swizzle((contracted or shape[-1]) * itemsize * 8)
     transforms = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
-
-
-def vector_layout(size: int) -> Any:
-    """For a vector of a multiple of 64 elements. If they are too few for four warps, two repeat the others."""
-    if size % 128 == 0:
-        return plgpu.Layout.WG_STRIDED((size,), vec_size=1)
-    tiling = plgpu.Tiling(((64,), (32,), (1,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(plgpu.Replicated(2), -3), lane_dims=(-2,), vector_dim=-1)
-
-
-def load(ref: Ref, layout: Any) -> jax.Array:
-    """For small arrays, where bank conflicts do not matter."""
-    return plgpu.load(ref, layout=layout, optimized=False)
-
-
-def store(ref: Ref, x: jax.Array) -> None:
-    """For small arrays, where bank conflicts do not matter."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(ref, x, optimized=False)
-    else:  # JAX 0.11 lacks it, and does not refuse such stores
-        ref[...] = x
-
-
-def load_transposed(ref: Ref) -> jax.Array:
-    return plgpu.layout_cast(load(ref.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED), WGMMA)
-
-
-def full(shape: tuple[int, ...], value: float, layout: Any = WGMMA) -> jax.Array:
-    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
-
-
-def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
-    """Broadcasts the vector `x`, which lies along `axis`."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), layout)
-
-
-def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
-
-
-def split(x: jax.Array, pieces: int, axis: int) -> list[jax.Array]:
-    """`jnp.split`, which kernels lack."""
-    size = x.shape[axis] // pieces
-    return [x[(slice(None),) * axis + (slice(i * size, (i + 1) * size),)] for i in range(pieces)]

@@ -5,7 +5,7 @@ import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn import hopper
+from jaxattn import gpu, hopper
 
 # Several pytest workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -33,7 +33,7 @@ def mosaic(monkeypatch):
         return
     if jax.default_backend() != "cpu" or jax.__version_info__ < (0, 12):
         pytest.skip("needs a Hopper GPU, or the CPU interpreter of JAX 0.12")
-    monkeypatch.setattr(hopper, "multiprocessors", lambda: 1)  # a few workers, which must split and share rows
+    monkeypatch.setattr(gpu, "multiprocessors", lambda: 1)  # a few workers, which must split and share rows
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")):
         yield "mosaic"
 

@@ -7,7 +7,7 @@ from types import ModuleType
 import jax
 import jax.numpy as jnp
 
-from jaxattn import hopper
+from jaxattn import gpu, hopper
 from jaxattn.attention import kernels, xla
 from jaxattn.attention.blocks import into_blocks
 from jaxattn.attention.implementations import Implementation
@@ -59,7 +59,7 @@ def attend(
         return out.astype(dtype), lse
 
     if implementation == "mosaic" and hopper.is_present():
-        return hopper.on_gpu_else(lambda: attend_with(kernels), lambda: attend_with(xla))
+        return gpu.on_gpu_else(lambda: attend_with(kernels), lambda: attend_with(xla))
     return attend_with(kernels if implementation == "mosaic" else xla)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from jaxattn import hopper
+from jaxattn import gpu, hopper
 from jaxattn.batch import Batch, checked_batch, dropped_tokens, new_token_counts
 from jaxattn.cache import append_kernel
 from jaxattn.cache.conditioning import mix
@@ -90,7 +90,7 @@ def _append(
     k_scale, v_scale = (None if x is None else x[row] for x in (k_scale, v_scale))
     with_xla = functools.partial(_write_with_xla, cache, k, v, page, offset, is_lost, k_scale, v_scale)
     if hopper.is_present() and append_kernel.supports(cache) and k_scale is None and v_scale is None and len(k):
-        return hopper.on_gpu_else(lambda: append_kernel.write_tokens(cache, k, v, page, offset, is_lost), with_xla)
+        return gpu.on_gpu_else(lambda: append_kernel.write_tokens(cache, k, v, page, offset, is_lost), with_xla)
     return with_xla()
 
 

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxattn import hopper
+from jaxattn import gpu
 from jaxattn.cache.conditioning import PIECE, mix_pieces, piece_signs
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.cache.quantize import absmax_scale, saturate
-from jaxattn.hopper import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
+from jaxattn.gpu import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
 
 
 def supports(cache: KVCache) -> bool:
@@ -43,7 +43,7 @@ def write_tokens(
         return [saturate(piece / scale, cache.dtype, cache._rounding) for piece in x], scale
 
     def append(kv_gmem: Ref, places_gmem: Ref, signs_gmem: Ref | None) -> None:
-        token, head = hopper.block_indices(cache.kv_heads)
+        token, head = gpu.block_indices(cache.kv_heads)
         page, strip, slot, is_lost = (places_gmem[token, i] for i in range(4))
         k, v = ([load(kv_gmem.at[i, token, head, piece], PER_ROW) for piece in pieces] for i in range(2))
         if signs_gmem is not None:
@@ -53,9 +53,9 @@ def write_tokens(
         @pl.when(page >= 0)
         def write() -> None:
             for piece, k_piece, v_piece in zip(pieces, k, v, strict=True):
-                hopper.store(keys_gmem.at[page, head, strip, slot, piece], k_piece)
+                gpu.store(keys_gmem.at[page, head, strip, slot, piece], k_piece)
                 row, column = cache._value_index(piece.start, slot)
-                hopper.store(values_gmem.at[page, head, strip, pl.ds(row, PIECE), column], v_piece)
+                gpu.store(values_gmem.at[page, head, strip, pl.ds(row, PIECE), column], v_piece)
             if scales_gmem is not None:
                 scales_gmem[page, head, strip, slot] = k_scale
                 scales_gmem[page, head, strip, cache._strip + slot] = v_scale
@@ -67,6 +67,6 @@ def write_tokens(
     places = jnp.stack(jnp.broadcast_arrays(page, *jnp.divmod(offset, cache._strip), is_lost.astype(jnp.int32)), axis=1)
     # As one array, k and v come from one fusion: otherwise slicing v out of the projection takes a launch of its own.
     operands = jnp.stack([k, v]), places, cache._conditioning and piece_signs(cache.head_dim)
-    hopper.launch(append, blocks=len(k) * cache.kv_heads, barriers=False)(*operands)
+    gpu.launch(append, blocks=len(k) * cache.kv_heads, barriers=False)(*operands)
     keys, values, scales, overflowed = jax.tree.map(jax.freeze, (keys_gmem, values_gmem, scales_gmem, overflowed_gmem))
     return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales, _overflowed=overflowed)

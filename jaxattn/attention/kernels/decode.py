@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxattn import hopper
+from jaxattn import gpu, hopper
 from jaxattn.attention.kernels import terms
 from jaxattn.attention.kernels.schedule import STAGES, Schedule, TeamPlan, read_plan
 from jaxattn.attention.kernels.softmax import Softmax
@@ -29,7 +29,7 @@ from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.conditioning import PIECE, mix_pieces
 from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.cache.quantize import MIN_SCALE
-from jaxattn.hopper import PER_COLUMN, WGMMA, Ref, load, spread
+from jaxattn.gpu import PER_COLUMN, WGMMA, Ref, load, spread
 
 
 class Operands(NamedTuple):
@@ -107,7 +107,7 @@ def attend_runs(
     def decode(gmem: Operands, pools_gmem: list[Ref], whole: Results, parts: Results, smem: Scratch) -> None:
         _Worker(cache, scoring, schedule, gmem, pools_gmem, smem).work(whole, parts)
 
-    kernel = hopper.launch(decode, blocks=schedule.teams * schedule.heads, out_type=out_type, scratch_types=[scratch])
+    kernel = gpu.launch(decode, blocks=schedule.teams * schedule.heads, out_type=out_type, scratch_types=[scratch])
     return kernel(operands, strip_pools(cache))
 
 
@@ -117,7 +117,7 @@ class _Worker:
     ) -> None:
         self.cache, self.scoring, self.schedule, self.gmem, self.smem = cache, scoring, schedule, gmem, smem
         self.scores_shape = (TILE, schedule.columns)
-        team, self.head = hopper.block_indices(schedule.heads)
+        team, self.head = gpu.block_indices(schedule.heads)
         self.plan = read_plan(TeamPlan, gmem.team_plan, team)
         kv_head = lax.div(self.head, schedule.heads // cache.kv_heads)
         self.tiles = Tiles(cache, scoring, kv_head, pools_gmem, gmem.page_table, gmem.block_plan, smem.ring)
@@ -202,22 +202,22 @@ class _Worker:
         """Leaves the queries in `q_terms`, in the basis of the stored keys, and returns each one's scale."""
         smem = self.smem
         plgpu.barrier_wait(smem.q_loaded)
-        q = hopper.load_transposed(smem.q_smem).astype(jnp.float32)
+        q = gpu.load_transposed(smem.q_smem).astype(jnp.float32)
         if smem.signs_smem is not None:
             count = len(q) // PIECE
             # Side by side, all pieces go through one product.
-            pieces = jnp.concatenate(mix_pieces(hopper.split(q, count, axis=0), self.cache.head_dim), axis=1)
+            pieces = jnp.concatenate(mix_pieces(gpu.split(q, count, axis=0), self.cache.head_dim), axis=1)
             scale = spread(terms.write_scaled(smem.piece_terms, pieces), pieces.shape, 1)
-            q = jnp.concatenate(hopper.split(terms.multiply(smem.signs_smem, smem.piece_terms) * scale, count, axis=1))
+            q = jnp.concatenate(gpu.split(terms.multiply(smem.signs_smem, smem.piece_terms) * scale, count, axis=1))
         return terms.write_scaled(smem.q_terms, q)
 
     def write(self, results: Results, index: jax.Array, out_smem: Ref, out: jax.Array, lse: jax.Array) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED).astype(out_smem.dtype)
-        hopper.store(out_smem.transpose((1, 0)), out)
+        gpu.store(out_smem.transpose((1, 0)), out)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, self.schedule.queries)], results.out.at[index, self.head])
-        hopper.store(results.lse.at[index, self.head], lse)
+        gpu.store(results.lse.at[index, self.head], lse)
 
     def own(self, ref: Ref, block: jax.Array) -> Ref:
         """This worker's slice of an operand that may broadcast over blocks and heads."""
@@ -238,5 +238,5 @@ class _Worker:
             return key
         ref = self.own(self.gmem.tree_positions, block)
         first = jnp.clip(tile.first_slot - tile.plan.tree_start, -TILE, ref.shape[0] - 2 * TILE)
-        is_new = (hopper.iota(key.shape, 0) + first >= 0) & (key != NOWHERE)
+        is_new = (gpu.iota(key.shape, 0) + first >= 0) & (key != NOWHERE)
         return jnp.where(is_new, load(ref.at[pl.ds(first + TILE, TILE)], WGMMA), key)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import cdiv
 
-from jaxattn import hopper
+from jaxattn import gpu
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.scoring import Scoring
 from jaxattn.cache.kv_cache import TILE, KVCache
@@ -65,7 +65,7 @@ class Schedule:
         resident = max(1, min(4 if is_light else 2, SMEM_BYTES // smem_bytes))
 
         most_tiles = cdiv(blocks.page_table.shape[1] * cache.page_size, TILE)
-        teams = min(max(1, resident * hopper.multiprocessors() // heads), count * most_tiles)
+        teams = min(max(1, resident * gpu.multiprocessors() // heads), count * most_tiles)
         return cls(
             blocks=count,
             heads=heads,
@@ -99,7 +99,7 @@ class TeamPlan(NamedTuple):
     steps: jax.Array
 
 
-def read_plan[T: (BlockPlan, TeamPlan)](kind: type[T], plan_gmem: hopper.Ref, row: jax.Array) -> T:
+def read_plan[T: (BlockPlan, TeamPlan)](kind: type[T], plan_gmem: gpu.Ref, row: jax.Array) -> T:
     return kind(*(plan_gmem[row, i] for i in range(len(kind._fields))))
 
 

@@ -12,9 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxattn import hopper
+from jaxattn import gpu, hopper
 from jaxattn.cache.quantize import MIN_SCALE
-from jaxattn.hopper import Ref
+from jaxattn.gpu import Ref
 
 INT8_ONE = 127 * 256  # 1.0, as a high and a low byte
 FLOAT_ONE, FLOAT_RADIX = 256, 16  # these keep every term inside fp8's range
@@ -42,14 +42,14 @@ def write(terms_smem: Ref, x: jax.Array) -> None:
         while len(terms) < _count(dtype):
             terms.append((terms[-1] - terms[-1].astype(dtype).astype(jnp.float32)) * FLOAT_RADIX)
     for i, term in enumerate(terms):
-        hopper.store(terms_smem.at[pl.ds(i * columns, columns)].transpose((1, 0)), term.astype(dtype))
+        gpu.store(terms_smem.at[pl.ds(i * columns, columns)].transpose((1, 0)), term.astype(dtype))
     plgpu.commit_smem()
 
 
 def write_scaled(terms_smem: Ref, x: jax.Array) -> jax.Array:
     """Writes each column of `x` divided by its largest magnitude, and returns those."""
     largest = jnp.maximum(jnp.abs(x).max(axis=0), MIN_SCALE)
-    write(terms_smem, x * hopper.spread(1 / largest, x.shape, 1))
+    write(terms_smem, x * gpu.spread(1 / largest, x.shape, 1))
     return largest
 
 
@@ -62,7 +62,7 @@ def multiply(a: Ref | jax.Array, terms_smem: Ref) -> jax.Array:
         return acc[...]
 
     products = pl.run_scoped(on_tensor_cores, plgpu.ACC((a.shape[0], width), jnp.int32 if is_int8 else jnp.float32))
-    total, *lower = hopper.split(products, _count(terms_smem.dtype), axis=1)
+    total, *lower = gpu.split(products, _count(terms_smem.dtype), axis=1)
     for product in lower:
         total = total * (256 if is_int8 else FLOAT_RADIX) + product
     return total.astype(jnp.float32) * (1 / (INT8_ONE if is_int8 else FLOAT_ONE * FLOAT_RADIX ** len(lower)))

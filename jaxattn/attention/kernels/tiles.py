@@ -13,13 +13,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn import hopper
+from jaxattn import gpu, hopper
 from jaxattn.attention.blocks import Chunks, Span
 from jaxattn.attention.kernels import terms
 from jaxattn.attention.kernels.schedule import STAGES, BlockPlan, Schedule, read_plan
 from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.kv_cache import TILE, KVCache
-from jaxattn.hopper import PER_ROW, WGMMA, Ref
+from jaxattn.gpu import PER_ROW, WGMMA, Ref
 
 
 class Cursor(NamedTuple):
@@ -104,7 +104,7 @@ class Tiles:
         plan = tile.plan
         # The slots of a missing page count as past the end.
         starts = [jnp.where(self.cache._has_page(page), tile.first_slot, plan.end) for page in tile.pages]
-        slot = _by_strip(starts, shape, axis) + hopper.iota(shape, axis)
+        slot = _by_strip(starts, shape, axis) + gpu.iota(shape, axis)
         return Span(plan.start, plan.end, plan.dropped).positions(slot, self.scoring, self.cache.page_size)
 
     def scales(self, stage: jax.Array, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
@@ -112,7 +112,7 @@ class Tiles:
         strip = self.cache._strip
         # Key and value scales alternate by strip, so each strip's line up with its rows in a window of its own.
         windows = (self.ring.scales_smem.at[stage, pl.ds(start, TILE)] for start in range(0, TILE + 1, strip))
-        loaded = [hopper.spread(hopper.load(window, PER_ROW), shape, 0) for window in windows]
+        loaded = [gpu.spread(gpu.load(window, PER_ROW), shape, 0) for window in windows]
         return _by_strip(loaded[:-1], shape, 0), _by_strip(loaded[1:], shape, 0)
 
     def weighted_values(self, tile: Tile, stage: jax.Array, weights: jax.Array, weight_terms: Ref) -> jax.Array:
@@ -123,9 +123,9 @@ class Tiles:
             terms.write(weight_terms, weights)
             return terms.multiply(values, weight_terms)
         # A row holds two channels' tokens, so each half of it meets the weights in columns of its own.
-        zeros = hopper.full(weights.shape, 0)
+        zeros = gpu.full(weights.shape, 0)
         terms.write(weight_terms, jnp.block([[weights, zeros], [zeros, weights]]))
-        return jnp.concatenate(hopper.split(terms.multiply(values, weight_terms), 2, axis=1))
+        return jnp.concatenate(gpu.split(terms.multiply(values, weight_terms), 2, axis=1))
 
     def _values(self, tile: Tile, stage: jax.Array) -> Any:
         # An unused slot may hold NaN, which a weight of 0 would not remove. An 8-bit cache has its NaN in the scales.
@@ -142,5 +142,5 @@ def _by_strip(choices: list[jax.Array], shape: tuple[int, ...], axis: int) -> ja
     """Takes each strip of a tile from its own choice. The tile's keys lie along `axis`."""
     chosen = choices[0]
     for i, choice in enumerate(choices[1:], 1):
-        chosen = jnp.where(hopper.iota(shape, axis) >= i * TILE // len(choices), choice, chosen)
+        chosen = jnp.where(gpu.iota(shape, axis) >= i * TILE // len(choices), choice, chosen)
     return chosen
