@@ -8,7 +8,7 @@ from typing import Any
 _GEMMA_3 = "gemma3 gemma3n t5gemma2 t5gemma2_decoder"
 _GEMMA_4 = "gemma4 gemma4_unified diffusion_gemma"
 _QWEN_2_VL = "qwen2_vl qwen2_5_vl qwen2_5_omni qwen2_5_omni_talker paddleocr_vl"
-_QWEN_3_VL = "qwen3_vl qwen3_vl_moe qwen3_omni_moe qwen3_omni_moe_talker cosmos3_edge hy_v4_vl"
+_QWEN_3_VL = "qwen3_vl qwen3_vl_moe qwen3_omni_moe qwen3_omni_moe_talker cosmos3_edge"
 _QWEN_3_5 = "qwen3_5 qwen3_5_moe qwen4 qwen4_moe qwen4_exp"
 
 # Field, its value where the config has none, and the families. Any other family must state its base.
@@ -26,41 +26,53 @@ _DEFAULTS: list[tuple[str, Any, str]] = [
     ("rope_theta", 1e6, f"{_GEMMA_3} mixtral phimoe qwen2_vl qwen2_5_vl"),
     ("rope_theta", 2e6, "smollm3"),
     ("rope_local_base_freq", 1e4, _GEMMA_3),
-    ("head_dim", 64, "gpt_oss muse_spark openai_privacy_filter"),
-    ("head_dim", 128, "afmoe ernie4_5 glm glm4 helium llama4 minimax_m2 ministral3 qwen3 qwen3_vl seed_oss"),
+    ("head_dim", 64, "gpt_oss muse_spark openai_privacy_filter param2moe sarvam_moe"),
+    (
+        "head_dim",
+        128,
+        "afmoe cosmos3_edge cwm ernie4_5 glm glm4 helium hrm internlm3 iquestcoder kolibri1 laguna llama4 mellum "
+        "minimax_m2 minimax_m3_vl ministral3 molmo2 molmo3 muse_glimmer qwen2_5_omni_talker qwen3 qwen3_vl seed_oss "
+        "zaya",
+    ),
+    ("head_dim", 192, "mimo_v2_flash"),
     ("head_dim", 256, f"gemma gemma2 {_GEMMA_3} {_GEMMA_4} {_QWEN_3_5} qwen3_next"),
-    ("head_dim", 256, "t5_gemma_module vaultgemma"),
+    ("head_dim", 256, "dory t5_gemma_module vaultgemma"),
     ("global_head_dim", 512, _GEMMA_4),
     ("qk_rope_head_dim", 32, "axk2 minicpm3"),
     (
         "qk_rope_head_dim",
         64,
         "axk1 bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 dots3_note glm4_moe_lite glm_moe_dsa hy_v4 hy_v4_vl "
-        "longcat_flash mistral4 mistral_large4 youtu",
+        "longcat_flash mistral4 mistral_large4 sarvam_mla youtu",
     ),
+    ("rotary_dim", 64, "codegen gptj"),
     ("partial_rotary_factor", 0.25, "gpt_neox qwen3_5 qwen3_5_moe qwen3_next stablelm"),
     ("partial_rotary_factor", 0.5, "bamba chatglm glm glm4 glm4_moe glm4v_moe nemotron persimmon phi recurrent_gemma"),
     ("mrope_section", [16, 24, 24], _QWEN_2_VL),
     ("mrope_section", [24, 20, 20], _QWEN_3_VL),
     ("mrope_section", [11, 11, 10], _QWEN_3_5),
     ("mrope_section", [8, 12, 12], "glm4v glm4v_moe glm_image glm_ocr"),
-    ("mrope_interleaved", True, f"{_QWEN_3_VL} {_QWEN_3_5} cohere_compass"),
+    ("mrope_section", [12, 10, 10], "hy_v4_vl"),
+    ("mrope_interleaved", True, f"{_QWEN_3_VL} {_QWEN_3_5} cohere_compass hy_v4_vl"),
     (
         "rope_interleave",
         True,
         "blt blt_global_transformer blt_local_decoder blt_local_encoder blt_patcher chatglm codegen cohere cohere2 "
-        "cohere2_moe ernie4_5 ernie4_5_moe glm glm4 glm4v glm_ocr gptj helium llama4 moonshine moonshine_streaming "
-        "openai_privacy_filter roformer",
+        "cohere2_moe ergo ernie4_5 ernie4_5_moe glm glm4 glm4v glm_ocr gptj helium llama4 moonshine "
+        "moonshine_streaming openai_privacy_filter roformer",
     ),
     # The one family with DeepSeek's latent attention that does not interleave.
     ("rope_interleave", False, "minicpm3"),
-    ("position_embedding_type", "nope", "granitemoehybrid"),
+    ("position_embedding_type", "nope", "granitemoehybrid jamba nemotron_h"),
     ("no_rope_layer_interval", 4, "llama4 mistral_large4 smollm3"),
     ("attn_temperature_tuning", True, "llama4"),
 ]
 
 # These rotate backwards, or have a way of their own to choose the channels or position axes.
 UNSUPPORTED = {"deepseek_v4", "ernie4_5_vl_moe", "hunyuan_vl", "nanochat", "neomme", "zamba2"}
+
+# Where their config has no dict of rotary settings, these are not plain: their code fills in a scaling.
+SCALED_BY_DEFAULT = {"apertus", "apertus1p5", "cwm", "gpt_oss", "ministral3", "mistral4", "mistral_large4"}
 
 SCALE_ONLY_FULL_LAYERS = {*_GEMMA_3.split(), "olmo3"}
 ROTATE_ONLY_SLIDING_LAYERS = {"afmoe", "cohere2", "cohere2_moe", "flint", "kolibri1_1"}

@@ -11,6 +11,7 @@ from jaxattn.rotary.hf_fields import Fields, disagree, not_understood, without_n
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 _LANGUAGE_MODELS = ("thinker_config", "text_config", "llm_config", "language_config")
+_ROPE_DICTS = ("rope_parameters", "rope_scaling")
 _BY_INDEX = ("no_rope_layers", "no_rope_layer_interval", "layer_rope_theta", "rope_scaling_layers", "per_layer_config")
 _OLD_TYPE_NAMES = {"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn"}
 
@@ -27,12 +28,16 @@ class Layers:
                 "work out its cos and sin for apply_rotary_tables"
             )
         self._shared = Fields(self._family, self._config, {})
-        self._ropes = [self._rope_dict("rope_parameters"), self._rope_dict("rope_scaling")]
+        self._ropes = [_rope_dict(self._config, name) for name in _ROPE_DICTS]
+        if self._family in hf_families.SCALED_BY_DEFAULT and not any(self._ropes):
+            raise ValueError(f"the config has no rope_parameters or rope_scaling, which {self._family} needs; add one")
         self._types = self._shared.get("layer_types", [])
         self.indexed_by = [name for name in _BY_INDEX if self._shared.get(name)]
 
     def matching(self, layer_type: str | None, layer: int | None) -> Iterator[tuple[Fields, bool]]:
         """The fields of each layer that the arguments could mean, and whether it rotates."""
+        if not isinstance(layer_type, str | None):
+            raise ValueError(f"layer_type={layer_type!r} must be a name, such as {FULL!r}; pass an index as layer=")
         for index in self._indices(layer_type, layer):
             own_type = layer_type if index is None else self._type_of(index) or layer_type
             for known_type in self._possible_types(own_type, layer):
@@ -96,7 +101,7 @@ class Layers:
         rope |= without_nulls({"original_max_position_embeddings": config.get("original_max_position_embeddings")})
 
         fields = Fields(self._family, config, rope)
-        fields.ignore("rope_parameters", "rope_scaling", *_BY_INDEX)
+        fields.ignore(*_ROPE_DICTS, *_BY_INDEX)
         if self._family in hf_families.SCALE_ONLY_FULL_LAYERS:
             fields.ignore("rope_local_base_freq")
         return fields
@@ -130,10 +135,11 @@ class Layers:
             raise ValueError(f"{name}={reprlib.repr(entries)} must be a list with an entry for layer {index}")
         return entries[index]
 
-    def _rope_dict(self, name: str) -> Mapping[Any, Any]:
-        if not isinstance(rope := self._config.get(name, {}), Mapping):
-            not_understood({name: rope})
-        return rope
+
+def _rope_dict(config: Mapping[str, Any], name: str) -> Mapping[Any, Any]:
+    if not isinstance(rope := config.get(name, {}), Mapping):
+        not_understood({name: rope})
+    return rope
 
 
 def _language_model(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,12 +153,27 @@ def _language_model(config: Mapping[str, Any]) -> dict[str, Any]:
     for name in _LANGUAGE_MODELS:
         if name in outer:
             inner = without_nulls({"model_type": outer.get("model_type")}) | _language_model(outer[name])
-            if "rope_scaling" in outer and not inner.keys() & {"rope_scaling", "rope_parameters"}:
-                raise ValueError(f"the config's rope_scaling lies outside {name}, where it has no effect; move it in")
+            _check_repeats(outer, inner, name)
             # LLaVA's configs leave out the sizes that are those of the 7B models.
             is_llava_like = inner.get("model_type") in ("llama", "mistral")
             return {"hidden_size": 4096, "num_attention_heads": 32} | inner if is_llava_like else inner
     return outer
+
+
+def _check_repeats(outer: Mapping[str, Any], inner: Mapping[str, Any], inner_name: str) -> None:
+    """Rotary settings outside the language model's config have no effect, so they may only repeat those in it."""
+
+    def stated(config: Mapping[str, Any]) -> dict[str, Any]:
+        rope = _merge(*(_rope_dict(config, name) for name in _ROPE_DICTS))
+        return {"rope_theta": config.get("rope_theta")} | rope | {"use_mrope": None}
+
+    inside = {"rope_type": "default"} | stated(inner)
+    for name, value in without_nulls(stated(outer)).items():
+        if inside.get(name) != value:
+            raise ValueError(
+                f"the config's {name}={reprlib.repr(value)} lies outside {inner_name}, where it has no effect; "
+                "move it in, or remove it"
+            )
 
 
 def _is_by_type(rope: Mapping[str, Any]) -> bool:

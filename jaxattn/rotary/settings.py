@@ -55,6 +55,10 @@ class Rotary:
                 f"variant={self.variant!r} must be a hashable Variant, such as Linear(factor=2.0) or a frozen "
                 "dataclass of your own"
             )
+        if not isinstance(self.mrope, MRope | None):
+            raise ValueError(f"mrope={self.mrope!r} must be an MRope, such as MRope(time=16, height=24, width=24)")
+        if self.query_scaling is not None and not callable(self.query_scaling):
+            raise ValueError(f"query_scaling={self.query_scaling!r} must be a function of positions, such as LogN")
         pairs = pairs_of(self).count
         if self.mrope is not None:
             self.mrope.axes(pairs)

@@ -66,6 +66,13 @@ def test_longrope_goes_by_the_sequence_and_not_the_maximum(name):
     assert_allclose(y[:, 0, 0, 0] + 1j * y[:, 0, 0, 64], 1.2910 * np.exp([1j, 0.25j]), atol=1e-4)
 
 
+def test_settings_may_be_repeated_outside_the_text_config_in_another_spelling():
+    sections = {"mrope_section": [16, 24, 24]}
+    text = SIZES | {"rope_parameters": sections | {"rope_type": "default", "rope_theta": 5e6}}
+    rotary = read("qwen2_5_vl", rope_theta=5000000, rope_scaling=sections | {"type": "mrope"}, text_config=text)
+    assert rotary == Rotary(head_dim=128, base=5e6, mrope=MRope(time=16, height=24, width=24))
+
+
 def test_deepseek_scales_the_whole_logit():
     rope = {"type": "yarn", "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707}
     rotary = read("deepseek_v2", rope_scaling=rope, qk_rope_head_dim=64, max_position_embeddings=4096)
@@ -108,6 +115,15 @@ PHIMOE = {
         ("stablelm_epoch", {"rope_theta": 10000, "rope_pct": 0.5}, {"rotary_dim": 64}),
         ("minimax_m2", {"rope_theta": 10000, "rotary_dim": 64}, {"rotary_dim": 64}),
         ("ernie4_5", {}, {"base": 5e5, "pairing": "interleaved"}),
+        ("ergo", {"rope_theta": 10000}, {"pairing": "interleaved"}),
+        ("gptj", {}, GLM2),
+        ("nemotron_h", {"rope_theta": 10000, "partial_rotary_factor": 1.0}, {"rotary_dim": 0}),
+        ("internlm3", {"rope_theta": 10000, "hidden_size": 1024}, {}),
+        (
+            "hy_v4_vl_text",
+            {"rope_theta": 10000},
+            {"head_dim": 64, "pairing": "interleaved", "mrope": MRope(time=12, height=10, width=10, interleaved=True)},
+        ),
         ("glm4", {}, GLM2),
         ("glm4_moe", {}, {"rotary_dim": 64}),
         ("chatglm", {"kv_channels": 128, "original_rope": True}, GLM2),
@@ -191,7 +207,12 @@ def test_families_are_read_as_their_own_code_reads_them(model_type, fields, expe
         ({"rope_scaling": "linear"}, "rope_scaling='linear'"),
         ({"rope_scaling": LINEAR | {"type": "dynamic"}}, "rope_scaling.type='dynamic' disagree"),
         ({"rope_scaling": LINEAR, "rope_parameters": {"rope_type": "default"}}, "rope_parameters.rope_type='default'"),
-        ({"rope_scaling": LINEAR, "text_config": SIZES}, "rope_scaling lies outside text_config"),
+        ({"rope_scaling": LINEAR, "text_config": SIZES}, "rope_type='linear' lies outside text_config"),
+        ({"rope_parameters": LINEAR, "text_config": SIZES}, "rope_type='linear' lies outside text_config"),
+        ({"rope_scaling": YARN, "text_config": {"rope_scaling": YARN | {"factor": 2}}}, "factor=4 lies outside"),
+        ({"rope_theta": 5e6, "text_config": SIZES}, "rope_theta=5000000.0 lies outside text_config"),
+        ({"model_type": "gpt_oss", "rope_theta": 150000}, "no rope_parameters or rope_scaling, which gpt_oss needs"),
+        ({"layer_type": 3}, "layer_type=3 must be a name.*layer="),
         ({"rope_scaling": {"type": "mrope", "mrope_section": [32, 32]}}, r"mrope_section=\[32, 32\]"),
         ({"rope_scaling": {"type": "mrope"}}, "no mrope_section"),
         ({"rope_twist": 3}, "rope_twist=3 is not understood"),

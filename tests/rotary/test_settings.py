@@ -39,6 +39,8 @@ def test_channel_frequencies_are_the_largest_at_any_length_even_while_tracing():
         ({"variant": Frequencies([1.0])}, "values has 1 entries, but rotary_dim=8 needs 4"),
         ({"variant": DynamicNTK(factor=2, trained_length=8), "rotary_dim": 2}, "too narrow"),
         ({"mrope": MRope(time=1, height=1, width=1)}, "must add up to the 4 pairs"),
+        ({"mrope": (2, 1, 1)}, r"mrope=\(2, 1, 1\) must be an MRope"),
+        ({"query_scaling": 2.0}, "query_scaling=2.0 must be a function"),
     ],
 )
 def test_bad_settings_are_refused_at_once(arguments, message):
