@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxattn.checks import check_count, check_shape
 from jaxattn.step.drafters import Drafter
 from jaxattn.step.feed import Feed, Model
 from jaxattn.step.rows import Rows
@@ -57,6 +58,7 @@ def step(
         with jax.named_scope("draft"):
             counts, pools = assign_drafts(rows, pools, drafter.length)
             drafts, memory = drafter.propose(memory, rows, pools, counts)
+            check_shape("drafter.propose's result", drafts, batch=len(counts), length=drafter.length)
             drafts = _usable(drafts, counts, state.vocab_size)
             rows = jax.vmap(Rows.with_tokens)(rows, jnp.maximum(drafts, 0))
             feed = feed._replace(pools=pools, counts=feed.counts + (drafts >= 0).sum(axis=1))
@@ -65,6 +67,7 @@ def step(
         hidden, caches = feed.run(model, rows.tokens, state.caches)
         last_and_drafts = rows.length[:, None] + jnp.arange(-1, drafts.shape[1])
         logits = model.logits(feed.select(hidden, last_and_drafts)).astype(jnp.float32)
+        check_shape("model.logits(hidden)", logits, batch=len(drafts), width=None, vocab_size=state.vocab_size)
 
     with jax.named_scope("sample"):
         rows, emitted = jax.vmap(functools.partial(_advance, relaxed=relaxed))(rows, feed.counts, drafts, logits)
@@ -102,6 +105,7 @@ def run_steps(
 
     It returns early when no row has a token to feed, or when the other value of `prefill` would suit the rows better.
     """
+    check_count("steps", steps)
     one = jnp.zeros((steps, state.capacity.batch), jnp.int32)
     many = jnp.zeros((*one.shape, 1 + (drafter.length if drafter else 0)), jnp.int32)
 
@@ -133,6 +137,7 @@ def _advance(
     positions = row.length + index
     adjusted = jax.vmap(row.adjust)(logits, positions)
     tokens = jax.vmap(row.draw)(adjusted, positions)
+    has_choice = adjusted[index, tokens] > -jnp.inf  # The model's own -inf and the row's bans may leave no token.
     if relaxed and len(drafts):
         tokens = tokens.at[:-1].set(_relax(row, drafts, tokens[:-1], adjusted[:-1], relaxed))
     generated = row.length - row.prompt_length
@@ -150,7 +155,7 @@ def _advance(
         stop_sequences=row.stop_sequences,
     )
     normalizers = jax.nn.logsumexp(logits, axis=1)
-    statuses = jnp.where(jnp.isfinite(normalizers), statuses, int(Status.NAN))
+    statuses = jnp.where(jnp.isfinite(normalizers) & has_choice, statuses, int(Status.NAN))
 
     # The token that stops the row is emitted, unless its logits were NaN.
     last = jnp.where(is_verified & (statuses != int(Status.RUNNING)), index, is_verified.sum() - 1).min()

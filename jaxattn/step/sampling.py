@@ -1,11 +1,15 @@
-"""From logits to a token. Every function here takes one position of one row; `jax.vmap` makes it a batch."""
+"""From logits to a token.
+
+Every function here takes one position of one row; `jax.vmap` makes it a batch. Logits of any float type are taken as
+float32, in which a small penalty is not rounded away.
+"""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 # Tokens are drawn by block and then within the block, so that noise is needed for few of them. Common vocabulary
@@ -13,6 +17,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 BLOCK = 128
 
 _SKIP_NEGATIVE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+
+def one_row(name: str, x: ArrayLike, dtype: DTypeLike = jnp.int32) -> Array:
+    """`x` as an array with one axis. A batch would otherwise be indexed by row, as if rows were tokens."""
+    x = jnp.asarray(x, dtype)
+    if x.ndim != 1:
+        raise ValueError(f"{name} has shape {x.shape}; it must be one row, with one axis; for a batch use jax.vmap")
+    return x
 
 
 def penalize(
@@ -29,6 +41,8 @@ def penalize(
     A token in `context` has its logit divided by `repetition`, or multiplied if it is negative. Then a token that
     is c > 0 times in `generated` loses c · `frequency` + `presence`.
     """
+    logits = one_row("logits", logits, jnp.float32)
+    context, generated = one_row("context", context), one_row("generated", generated)
     # These touch only the tokens named, and the copies of a token all write the same value.
     seen = logits[context]
     logits = logits.at[context].set(jnp.where(seen < 0, seen * repetition, seen / repetition), **_SKIP_NEGATIVE)
@@ -38,7 +52,7 @@ def penalize(
 
 def ban(logits: Float[Array, " vocab"], tokens: Int[Array, " banned"]) -> Float[Array, " vocab"]:
     """Give `tokens` a logit of -inf. Ids outside the vocabulary, such as -1, are ignored."""
-    return logits.at[tokens].set(-jnp.inf, **_SKIP_NEGATIVE)
+    return one_row("logits", logits, jnp.float32).at[one_row("tokens", tokens)].set(-jnp.inf, **_SKIP_NEGATIVE)
 
 
 def sample(
@@ -58,6 +72,7 @@ def sample(
     first is the last with probability p or more. Draws use Gumbel noise, so with one key, similar distributions
     tend to give the same token.
     """
+    logits = one_row("logits", logits, jnp.float32)
     best = jnp.argmax(logits)
     blocks = jnp.pad(logits, (0, -len(logits) % BLOCK), constant_values=-jnp.inf).reshape(-1, BLOCK)
     is_random = jnp.greater(temperature, 0)

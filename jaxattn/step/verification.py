@@ -9,7 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxattn.checks import check_shape
 from jaxattn.step.request import check_number
+from jaxattn.step.sampling import one_row
 
 
 def verify(
@@ -27,8 +29,11 @@ def verify(
     Returns:
         The path's nodes from the root on, then -1. Emit `samples` at these nodes, and keep them in the cache.
     """
+    tokens, samples = one_row("tokens", tokens), one_row("samples", samples)
     node = jnp.arange(len(tokens))
-    sees = node <= node[:, None] if tree_mask is None else tree_mask
+    sees = node <= node[:, None] if tree_mask is None else jnp.asarray(tree_mask, bool)
+    check_shape("samples", samples, nodes=len(node))
+    check_shape("tree_mask", sees, nodes=len(node), ancestors=len(node))
     depth = sees.sum(axis=1) - 1
     is_parent = sees & (depth == depth[:, None] - 1)
     matches = (node == 0) | (is_parent & (samples == tokens[:, None])).any(axis=1)
@@ -45,9 +50,13 @@ class Candidates(NamedTuple):
 
 
 def top_p_candidates(probabilities: Float[Array, "*positions vocab"], top_p: ArrayLike, count: int) -> Candidates:
-    """The `count` likeliest tokens, the lower id first on ties. If they do not add up to `top_p`, all count."""
+    """The `count` likeliest tokens, the lower id first on ties. If they do not add up to `top_p`, all count.
+
+    `top_p` is one value, or one for each position.
+    """
     top, tokens = lax.top_k(probabilities, count)
-    return Candidates(tokens, top, 1 + (jnp.cumsum(top, axis=-1)[..., :-1] < top_p).sum(axis=-1))
+    falls_short = jnp.cumsum(top, axis=-1)[..., :-1] < jnp.expand_dims(top_p, -1)
+    return Candidates(tokens, top, 1 + falls_short.sum(axis=-1))
 
 
 @jax.tree_util.register_static

@@ -273,6 +273,22 @@ def test_admission_refuses_what_the_state_cannot_hold():
         state.admit({4: Request([1])})
 
 
+def test_a_row_with_no_token_left_to_choose_ends_without_a_banned_one():
+    toy = Toy(np.where(np.arange(TOY.vocab_size) == 3, TOY.table, np.float32("-inf")))
+    requests = Request([1], banned_tokens=[0, 3]), Request([1], end_tokens=[3], min_new_tokens=1, temperature=1.0)
+    state, emitted = take_step(toy, State.create(toy, SMALL).admit(dict(enumerate([*requests, Request([1])]))), None)
+    assert emitted.tokens.tolist()[:3] == [[-1], [-1], [3]]
+    assert state.rows.status.tolist()[:3] == [Status.NAN, Status.NAN, Status.RUNNING]
+
+
+def test_logits_and_drafts_of_the_wrong_width_are_refused():
+    state = State.create(PROBE, PROBED, SILENT)
+    with pytest.raises(ValueError, match=r"drafter.propose.* has shape \(2, 1\); it must be \[batch=2, length=4\]"):
+        take_step(PROBE, state, Scripted(np.int32([[1], [2]])))
+    with pytest.raises(ValueError, match=r"model.logits.* has shape \(2, 5, 1024\).*vocab_size=1000"):
+        take_step(PROBE, state.replace(vocab_size=1000), SILENT)
+
+
 def test_64_bit_mode_is_refused_with_the_way_out():
     with jax.enable_x64(True), pytest.raises(ValueError, match=r"enable_x64\(False\)"):
         State.create(TOY, SMALL)

@@ -35,6 +35,20 @@ def test_penalties_give_the_worked_example():
     np.testing.assert_allclose(np.array(logits) / 0.5, [0.6, -5.2, 1, 6, 2], rtol=1e-6)
 
 
+def test_bfloat16_logits_are_taken_as_float32():
+    logits, history = np.full(2, 20, jax.numpy.bfloat16), np.zeros(100, np.int32)
+    np.testing.assert_allclose(jax.jit(penalize)(logits, history, history, frequency=0.05), [15, 20], rtol=1e-5)
+    assert jax.eval_shape(sample, jax.random.key(0), logits).shape == ()
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: ban(x, [1]), lambda x: penalize(x, [1], [1]), lambda x: sample(jax.random.key(0), x)]
+)
+def test_a_batch_of_logits_is_refused_with_the_way_out(function):
+    with pytest.raises(ValueError, match=r"logits has shape \(2, 6\).*jax.vmap"):
+        function(np.ones((2, 6), np.float32))
+
+
 def test_bans_are_minus_infinity_and_skip_ids_outside_the_vocabulary():
     assert jax.jit(ban)(np.float32([1, 2, 3]), np.array([1, -1, 3])).tolist() == [1, -np.inf, 3]
 

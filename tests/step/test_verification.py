@@ -36,6 +36,24 @@ def test_a_tree_gives_its_longest_accepted_path(seed):
     assert jax.jit(verify)(tokens, samples, mask).tolist() == best + [-1] * (NODES - len(best))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([[4, 5], [4, 5]], [[5, 1], [5, 1]]), r"tokens has shape \(2, 2\).*jax.vmap"),
+        (([4, 5, 6], [5]), r"samples has shape \(1,\); it must be \[nodes=3\]"),
+        (([4, 5], [5, 1], np.ones((1, 2, 2), bool)), r"tree_mask has shape \(1, 2, 2\)"),
+    ],
+)
+def test_shapes_that_would_broadcast_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        verify(*arguments)
+
+
+def test_each_position_may_have_its_own_top_p():
+    find = jax.jit(top_p_candidates, static_argnums=2)
+    assert find(np.float32([[0.1, 0.5, 0.3, 0.1]] * 2), np.float32([0.4, 0.95]), 3).length.tolist() == [1, 3]
+
+
 @pytest.mark.parametrize(("top_p", "length"), [(0.7, 2), (0.5, 1), (0.0, 1), (0.95, 3)])
 def test_candidates_are_all_kept_and_the_length_marks_the_top_p(top_p, length):
     found = jax.jit(top_p_candidates, static_argnums=2)(np.float32([0.1, 0.5, 0.3, 0.1]), top_p, 3)
