@@ -74,6 +74,7 @@ def sample(
     """
     logits = one_row("logits", logits, jnp.float32)
     best = jnp.argmax(logits)
+    highest = logits[best]
     blocks = jnp.pad(logits, (0, -len(logits) % BLOCK), constant_values=-jnp.inf).reshape(-1, BLOCK)
     is_random = jnp.greater(temperature, 0)
     # A loop of one turn or none, because under vmap a cond would run even when no row needs it.
@@ -81,7 +82,7 @@ def sample(
     least = lax.fori_loop(0, turns, lambda *_: _kth_largest(logits, top_k), jnp.float32(-jnp.inf))
 
     def log_weights(x: Array, floor: ArrayLike) -> Array:
-        return jnp.where((x >= least) & (x > floor), (x - logits[best]) / temperature, -jnp.inf)
+        return jnp.where((x >= least) & (x > floor), (x - highest) / temperature, -jnp.inf)
 
     def weigh_blocks(floor: ArrayLike) -> Array:
         # Without the barrier, XLA reads all the logits again for the sum of these sums.
