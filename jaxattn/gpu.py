@@ -14,9 +14,20 @@ WGMMA = plgpu.Layout.WGMMA  # [rows, columns] as the tensor cores hold it, in ti
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
 
 
+def capability() -> tuple[int, ...] | None:
+    """The compute capability, such as (8, 0) for an A100, if the default device is an NVIDIA GPU."""
+    name = getattr(jax.local_devices()[0], "compute_capability", "")
+    return tuple(map(int, name.split("."))) if "." in name else None  # AMD's are like "gfx942"
+
+
 def multiprocessors() -> int:
     """Those of an H100 when lowering without a GPU."""
     return getattr(jax.local_devices()[0], "core_count", 132)
+
+
+def shared_memory_bytes() -> int:
+    """The most that a block may have. That of an H100 when lowering without a GPU."""
+    return getattr(jax.local_devices()[0], "shared_memory_per_block_optin", 227 * 1024)
 
 
 def on_gpu_else[T](on_gpu: Callable[[], T], elsewhere: Callable[[], T]) -> T:
@@ -74,8 +85,8 @@ def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Any = WGMMA)
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), layout)
 
 
-def iota(shape: tuple[int, ...], axis: int) -> jax.Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
+def iota(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
 def split(x: jax.Array, pieces: int, axis: int) -> list[jax.Array]:

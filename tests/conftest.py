@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import hypothesis
@@ -25,19 +26,44 @@ def pytest_runtest_setup(item):
         pytest.skip("HF_HUB_OFFLINE=1, and the test downloads a model")
 
 
-@pytest.fixture
-def mosaic(monkeypatch):
-    """Runs Mosaic kernels on the Hopper GPU or, without a GPU, in the interpreter with race detection."""
-    if hopper.is_present():
-        yield "mosaic"
-        return
+@contextlib.contextmanager
+def interpreted(monkeypatch):
+    """Runs Mosaic kernels in the interpreter, with race detection."""
     if jax.default_backend() != "cpu" or jax.__version_info__ < (0, 12):
-        pytest.skip("needs a Hopper GPU, or the CPU interpreter of JAX 0.12")
+        pytest.skip("needs a GPU that the kernel supports, or the CPU interpreter of JAX 0.12")
     monkeypatch.setattr(gpu, "multiprocessors", lambda: 1)  # a few workers, which must split and share rows
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")):
+        yield
+
+
+@pytest.fixture
+def mosaic(monkeypatch):
+    with contextlib.nullcontext() if hopper.is_present() else interpreted(monkeypatch):
         yield "mosaic"
 
 
-@pytest.fixture(params=["xla", "mosaic"])
+@pytest.fixture
+def mosaic_mma(monkeypatch):
+    if (gpu.capability() or ()) >= (8, 0):
+        yield "mosaic_mma"
+        return
+    # The interpreter lacks this one operation.
+    monkeypatch.setattr(plgpu, "mma", lambda acc, a, b: acc + a.astype(acc.dtype) @ b.astype(acc.dtype))
+    with interpreted(monkeypatch):
+        yield "mosaic_mma"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-mma", action="store_true", help='interpret "mosaic_mma" in the whole attention suite')
+
+
+def pytest_generate_tests(metafunc):
+    """The interpreter is slow, so without a GPU "mosaic_mma" gets only the tests of test_mma.py by default."""
+    if "implementation" in metafunc.fixturenames:
+        with_mma = metafunc.config.getoption("--all-mma") or gpu.capability()
+        metafunc.parametrize("implementation", ["xla", "mosaic", *["mosaic_mma"] * bool(with_mma)], indirect=True)
+
+
+@pytest.fixture
 def implementation(request):
-    return request.getfixturevalue("mosaic") if request.param == "mosaic" else "xla"
+    return "xla" if request.param == "xla" else request.getfixturevalue(request.param)

@@ -11,6 +11,7 @@ from jaxattn import gpu, hopper
 from jaxattn.attention import kernels, xla
 from jaxattn.attention.blocks import into_blocks
 from jaxattn.attention.implementations import Implementation
+from jaxattn.attention.kernels import mosaic_mma
 from jaxattn.attention.merge import add_sinks
 from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.batch import Batch
@@ -58,9 +59,10 @@ def attend(
             out, lse = add_sinks(out, lse, jnp.where(is_real, sink_logits, -jnp.inf))
         return out.astype(dtype), lse
 
-    if implementation == "mosaic" and hopper.is_present():
-        return gpu.on_gpu_else(lambda: attend_with(kernels), lambda: attend_with(xla))
-    return attend_with(kernels if implementation == "mosaic" else xla)
+    backend = {"xla": xla, "mosaic": kernels, "mosaic_mma": mosaic_mma}[implementation]
+    if backend is not xla and (hopper.is_present() or gpu.capability()):
+        return gpu.on_gpu_else(lambda: attend_with(backend), lambda: attend_with(xla))
+    return attend_with(backend)
 
 
 def _block_width(shape: tuple[int, ...], rows: int, most: int, batch_invariant: bool, is_xla: bool) -> int:

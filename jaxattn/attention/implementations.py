@@ -6,36 +6,47 @@ from typing import Literal
 
 import jax
 
-from jaxattn import hopper
-from jaxattn.attention import kernels
+from jaxattn import gpu, hopper
+from jaxattn.attention.kernels import mosaic, mosaic_mma
 from jaxattn.cache.kv_cache import KVCache
 
-type Implementation = Literal["xla", "mosaic"]
+type Implementation = Literal["xla", "mosaic", "mosaic_mma"]
+
+DEFAULT_KERNELS: tuple[Implementation, ...] = ("mosaic",)  # best first; "mosaic_mma" has yet to run on a GPU
 
 
 def choose_implementation(q: jax.Array | jax.ShapeDtypeStruct, cache: KVCache) -> Implementation:
     """What `paged_attention` picks for `implementation=None` on the default device."""
-    return "mosaic" if hopper.is_present() and not kernels.obstacle(cache) else "xla"
+    return next((name for name in DEFAULT_KERNELS if not _obstacle(name, cache)), "xla")
 
 
-def checked_implementation(name: str | None, q: jax.Array, cache: KVCache) -> Implementation:
-    """A named implementation runs or raises. Without a GPU, "mosaic" can still be lowered and interpreted."""
-    if name == "xla":
-        return "xla"
-    on_gpu, obstacle = jax.default_backend() == "gpu", kernels.obstacle(cache)
-    if on_gpu and not hopper.is_present():
-        obstacle = f"the {jax.local_devices()[0].device_kind} (it needs a Hopper GPU)"
+def checked_implementation(name: Implementation | None, q: jax.Array, cache: KVCache) -> Implementation:
+    """A named implementation runs or raises. Without a GPU, a kernel can still be lowered and interpreted."""
+    on_gpu = jax.default_backend() == "gpu"
     if name is None:
-        if on_gpu and obstacle:
-            _warn_once(f"The Mosaic kernel does not support {obstacle}, so attention takes the much slower XLA path.")
-        return choose_implementation(q, cache)
-    if name == "mosaic":
-        if obstacle:
-            raise NotImplementedError(f'implementation="mosaic" does not support {obstacle}; use "xla"')
-        return "mosaic"
-    if name == "mosaic_mma":
-        raise NotImplementedError('implementation="mosaic_mma" is not built yet; use "xla" on cards other than Hopper')
-    raise ValueError(f'implementation={name!r} must be None, "xla" or "mosaic"')
+        name = choose_implementation(q, cache)
+        if on_gpu and name == "xla":
+            obstacle = _obstacle(DEFAULT_KERNELS[-1], cache)
+            hint = "" if _obstacle("mosaic_mma", cache) else ' Or try the experimental implementation="mosaic_mma".'
+            _warn_once(
+                f"The Mosaic kernel does not support {obstacle}, so attention takes the much slower XLA path.{hint}"
+            )
+    elif name in ("mosaic", "mosaic_mma"):
+        if obstacle := _obstacle(name, cache) if on_gpu else mosaic.obstacle(cache):
+            raise NotImplementedError(f'implementation="{name}" does not support {obstacle}; use "xla"')
+    elif name != "xla":
+        raise ValueError(f'implementation={name!r} must be None, "xla", "mosaic" or "mosaic_mma"')
+    return name
+
+
+def _obstacle(kernel: Implementation, cache: KVCache) -> str | None:
+    """Why this kernel cannot read this cache on the default device, if it cannot."""
+    device = f"the {jax.local_devices()[0].device_kind}"
+    if kernel == "mosaic":
+        return mosaic.obstacle(cache) if hopper.is_present() else f"{device} (it needs a Hopper GPU)"
+    if (gpu.capability() or ()) < (8, 0):
+        return f"{device} (it needs an NVIDIA GPU of compute capability 8.0 or more)"
+    return mosaic_mma.obstacle(cache)
 
 
 @functools.cache

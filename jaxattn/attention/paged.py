@@ -59,7 +59,8 @@ def paged_attention(
         dropped_pages: Pages cut out of each row's table, after its sink pages, because they left the window.
         return_lse: Also return the float32 log-sum-exp of each token and head; -inf where nothing is visible.
         batch_invariant: Makes a row's bits independent of its batch mates, its slot, its pages and the table's width.
-        implementation: "xla", or "mosaic" for the Hopper kernel. None picks the fastest that applies.
+        implementation: "xla", "mosaic" for the Hopper kernel, or "mosaic_mma" for the experimental one for other
+            cards. None picks "mosaic" where it applies.
 
     Returns:
         The output, with the shape and dtype of `q`; with `return_lse`, the output and the log-sum-exp.

@@ -1,4 +1,4 @@
-"""The "mosaic" implementation: lays query blocks out for the kernels, and their results back."""
+"""The "mosaic" implementation: lays query blocks out for either decode kernel, and their results back."""
 
 import math
 
@@ -8,8 +8,9 @@ from jax.typing import DTypeLike
 
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.combine import combine
-from jaxattn.attention.kernels.decode import Operands, attend_runs
-from jaxattn.attention.kernels.schedule import Schedule, max_queries, plan, round_up
+from jaxattn.attention.kernels.decode import HopperWorker
+from jaxattn.attention.kernels.schedule import Schedule, plan, round_up
+from jaxattn.attention.kernels.worker import Operands, Worker
 from jaxattn.attention.scoring import Scoring
 from jaxattn.cache.conditioning import piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
@@ -26,8 +27,8 @@ def obstacle(cache: KVCache) -> str | None:
     return None
 
 
-def max_width(group: int, head_dim: int) -> int:
-    return max(1, max_queries(head_dim) // group)
+def max_width(group: int, head_dim: int, kernel: type[Worker] = HopperWorker) -> int:
+    return max(1, kernel.max_queries(head_dim) // group)
 
 
 def attend(
@@ -37,10 +38,11 @@ def attend(
     scoring: Scoring,
     batch_invariant: bool,
     dtype: DTypeLike,
+    kernel: type[Worker] = HopperWorker,
 ) -> tuple[jax.Array, jax.Array]:
     """The output and log-sum-exp of each block."""
     count, width, q_heads, head_dim = blocks.q.shape
-    schedule = Schedule.choose(blocks, cache, batch_invariant)
+    schedule = Schedule.choose(blocks, cache, batch_invariant, kernel)
     group, padded_group = q_heads // cache.kv_heads, schedule.heads // cache.kv_heads * schedule.queries // width
 
     def by_worker(x: jax.Array) -> jax.Array:
@@ -85,7 +87,7 @@ def attend(
         bias=bias,
         tree_positions=tree,
     )
-    whole, parts = attend_runs(operands, cache, scoring, schedule, dtype)
+    whole, parts = kernel.launch(operands, cache, scoring, schedule, dtype)
     out, lse = combine(whole, parts, block_plan, schedule)
     return by_head(out[..., :head_dim]), by_head(lse[:, :, : schedule.queries, None])[..., 0] * math.log(2)
 

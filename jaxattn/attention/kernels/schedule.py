@@ -7,7 +7,7 @@ and each run leaves one partial result, or *part*.
 """
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,7 @@ from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.packing import row_starts
 
 MAX_PARTS = 33  # of a block, that the merge loads at once
-SMEM_BYTES = 224 * 1024  # of a multiprocessor
-STAGES = 2  # tiles that a worker has in flight
+STAGES = 2  # tiles that a Hopper worker has in flight
 INVARIANT_RUN = 8  # tiles of every run under batch_invariant
 
 
@@ -29,9 +28,16 @@ def round_up[T: (int, jax.Array)](x: T, multiple: int) -> T:
     return (x + (multiple - 1)) // multiple * multiple
 
 
-def max_queries(head_dim: int) -> int:
-    """Of a worker. More would not fit in its registers and shared memory."""
-    return 32 if head_dim <= 128 else 16
+class Occupancy(Protocol):
+    """What a kernel's workers need of a multiprocessor."""
+
+    @staticmethod
+    def max_queries(head_dim: int) -> int:
+        """Of a worker. More would not fit in its registers and shared memory."""
+
+    @staticmethod
+    def resident(cache: KVCache, columns: int, channels: int) -> int:
+        """How many workers a multiprocessor gets."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,19 +57,12 @@ class Schedule:
         return round_up(self.queries, 8)
 
     @classmethod
-    def choose(cls, blocks: QueryBlocks, cache: KVCache, batch_invariant: bool) -> Self:
+    def choose(cls, blocks: QueryBlocks, cache: KVCache, batch_invariant: bool, kernel: Occupancy) -> Self:
         count, width, q_heads, head_dim = blocks.q.shape
         group = q_heads // cache.kv_heads
-        splits = cdiv(group, max_queries(head_dim))
+        splits = cdiv(group, kernel.max_queries(head_dim))
         heads, queries, channels = cache.kv_heads * splits, width * cdiv(group, splits), round_up(head_dim, 64)
-
-        # Workers on one multiprocessor hide each other's waits. Two keep up with tiles of 16 kB in one piece, and more
-        # only crowd the memory system. Lighter tiles need four, if their registers and shared memory fit.
-        out_size, tile_bytes = round_up(queries, 8) * channels, 2 * TILE * channels * cache.dtype.itemsize
-        is_light = (tile_bytes < 16384 or cache._strip < TILE) and out_size <= 1024
-        smem_bytes = STAGES * tile_bytes + 16 * out_size + 8192  # an estimate, on the high side
-        resident = max(1, min(4 if is_light else 2, SMEM_BYTES // smem_bytes))
-
+        resident = kernel.resident(cache, round_up(queries, 8), channels)
         most_tiles = cdiv(blocks.page_table.shape[1] * cache.page_size, TILE)
         teams = min(max(1, resident * gpu.multiprocessors() // heads), count * most_tiles)
         return cls(

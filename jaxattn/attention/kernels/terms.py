@@ -4,7 +4,8 @@ One operand is a tile of the cache, and goes to the tensor cores as it is stored
 written as a sum of terms of the tile's type, side by side as extra columns. Nothing large is ever widened.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,30 @@ INT8_ONE = 127 * 256  # 1.0, as a high and a low byte
 FLOAT_ONE, FLOAT_RADIX = 256, 16  # these keep every term inside fp8's range
 
 
+class TensorCores(NamedTuple):
+    """One kind of product, and what it needs before it can read what was just stored."""
+
+    product: Callable[[Ref | jax.Array, Ref, DTypeLike], jax.Array]
+    commit: Callable[[], None]
+
+
+def _wgmma(a: Ref | jax.Array, b_smem: Ref, dtype: DTypeLike) -> jax.Array:
+    def on_tensor_cores(acc: Ref) -> jax.Array:
+        plgpu.wgmma(acc, a, b_smem)
+        return acc[...]
+
+    return pl.run_scoped(on_tensor_cores, plgpu.ACC((a.shape[0], b_smem.shape[1]), dtype))
+
+
+def _mma(a: jax.Array, b_smem: Ref, dtype: DTypeLike) -> jax.Array:
+    zeros = plgpu.layout_cast(jnp.zeros((a.shape[0], b_smem.shape[1]), dtype), gpu.WGMMA)
+    return plgpu.mma(zeros, a, plgpu.load(b_smem, layout=plgpu.Layout.MMA_RHS(a.dtype)))
+
+
+ON_WGMMA = TensorCores(_wgmma, plgpu.commit_smem)
+ON_MMA = TensorCores(_mma, lambda: None)  # its operands come by ordinary loads
+
+
 def _count(dtype: DTypeLike) -> int:
     """Enough terms for 12 bits or more."""
     return 3 if dtype == jnp.float8_e4m3fn else 2
@@ -30,7 +55,7 @@ def buffer(rows: int, columns: int, dtype: DTypeLike, contracted: int | None = N
     return hopper.operand((_count(dtype) * columns, rows), dtype, contracted)
 
 
-def write(terms_smem: Ref, x: jax.Array) -> None:
+def write(terms_smem: Ref, x: jax.Array, cores: TensorCores = ON_WGMMA) -> None:
     """Writes the terms of `x`, which is float32 and within ±1."""
     columns, dtype = x.shape[1], terms_smem.dtype
     x = plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED)
@@ -43,25 +68,20 @@ def write(terms_smem: Ref, x: jax.Array) -> None:
             terms.append((terms[-1] - terms[-1].astype(dtype).astype(jnp.float32)) * FLOAT_RADIX)
     for i, term in enumerate(terms):
         gpu.store(terms_smem.at[pl.ds(i * columns, columns)].transpose((1, 0)), term.astype(dtype))
-    plgpu.commit_smem()
+    cores.commit()
 
 
-def write_scaled(terms_smem: Ref, x: jax.Array) -> jax.Array:
+def write_scaled(terms_smem: Ref, x: jax.Array, cores: TensorCores = ON_WGMMA) -> jax.Array:
     """Writes each column of `x` divided by its largest magnitude, and returns those."""
     largest = jnp.maximum(jnp.abs(x).max(axis=0), MIN_SCALE)
-    write(terms_smem, x * gpu.spread(1 / largest, x.shape, 1))
+    write(terms_smem, x * gpu.spread(1 / largest, x.shape, 1), cores)
     return largest
 
 
-def multiply(a: Ref | jax.Array, terms_smem: Ref) -> jax.Array:
+def multiply(a: Ref | jax.Array, terms_smem: Ref, cores: TensorCores = ON_WGMMA) -> jax.Array:
     """`a @ x` in float32, for the `x` that was written."""
-    width, is_int8 = terms_smem.shape[0], terms_smem.dtype == jnp.int8
-
-    def on_tensor_cores(acc: Ref) -> jax.Array:
-        plgpu.wgmma(acc, a, terms_smem.transpose((1, 0)))
-        return acc[...]
-
-    products = pl.run_scoped(on_tensor_cores, plgpu.ACC((a.shape[0], width), jnp.int32 if is_int8 else jnp.float32))
+    is_int8 = terms_smem.dtype == jnp.int8
+    products = cores.product(a, terms_smem.transpose((1, 0)), jnp.int32 if is_int8 else jnp.float32)
     total, *lower = gpu.split(products, _count(terms_smem.dtype), axis=1)
     for product in lower:
         total = total * (256 if is_int8 else FLOAT_RADIX) + product

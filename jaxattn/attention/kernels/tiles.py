@@ -1,10 +1,10 @@
-"""A worker's tiles: where they are in the pool, and how they reach shared memory.
+"""A worker's tiles: where they are in the pool, and how they reach shared memory on Hopper.
 
-They come by TMA into a ring of stages, and each copy signals its stage's `loaded` barrier. A tile of small pages is
-put together from several strips.
+A tile of small pages is put together from several strips.
 """
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -16,10 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxattn import gpu, hopper
 from jaxattn.attention.blocks import Chunks, Span
 from jaxattn.attention.kernels import terms
-from jaxattn.attention.kernels.schedule import STAGES, BlockPlan, Schedule, read_plan
+from jaxattn.attention.kernels.schedule import STAGES, BlockPlan, read_plan
 from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.kv_cache import TILE, KVCache
-from jaxattn.gpu import PER_ROW, WGMMA, Ref
+from jaxattn.gpu import WGMMA, Ref
 
 
 class Cursor(NamedTuple):
@@ -42,9 +42,9 @@ class Ring(NamedTuple):
     loaded: Ref
 
     @classmethod
-    def declare(cls, cache: KVCache, schedule: Schedule) -> "Ring":
+    def declare(cls, cache: KVCache, channels: int) -> "Ring":
         strips = TILE // cache._strip
-        v_shape = (STAGES, strips, schedule.channels // cache._fold, cache._fold * cache._strip)
+        v_shape = (STAGES, strips, channels // cache._fold, cache._fold * cache._strip)
         return cls(
             hopper.operand((STAGES, TILE, cache._keys.shape[-1]), cache.dtype),
             hopper.operand(v_shape, cache.dtype) if strips == 1 else plgpu.SMEM(v_shape, cache.dtype),
@@ -59,8 +59,8 @@ def strip_pools(cache: KVCache) -> list[jax.Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
-    """The tiles of one key head. Only the shapes of `cache` are used; its data is in `pools_gmem`."""
+class TileMap:
+    """Where the tiles of one key head are. Only the shapes of `cache` are used; its data is in `pools_gmem`."""
 
     cache: KVCache
     scoring: Scoring
@@ -68,29 +68,59 @@ class Tiles:
     pools_gmem: list[Ref]
     table_gmem: Ref
     plan_gmem: Ref
-    ring: Ring
 
-    def look_up(self, cursor: Cursor) -> Tile:
-        """The cursor may be past the line's end, and the tile past the table's."""
+    def read_plan(self, block: jax.Array) -> BlockPlan:
+        return read_plan(BlockPlan, self.plan_gmem, jnp.minimum(block, self.table_gmem.shape[0] - 1))
+
+    def look_up(self, cursor: Cursor, plan: BlockPlan | None = None) -> Tile:
+        """The cursor may be past the line's end, and the tile past the table's. `plan` is its block's, if known."""
         (blocks, max_pages), strip = self.table_gmem.shape, self.cache._strip
         block = jnp.minimum(cursor.block, blocks - 1)
-        plan, index = read_plan(BlockPlan, self.plan_gmem, block), cursor.nth
+        plan, index = plan or read_plan(BlockPlan, self.plan_gmem, block), cursor.nth
         if self.scoring.sliding_window:
             index = Chunks(plan.tiles, plan.skipped, self.scoring.sink_chunks(TILE)).nth(index)
         entries = (lax.div(index * TILE + slot, self.cache.page_size) for slot in range(0, TILE, strip))
         return Tile(plan, index * TILE, [self.table_gmem[block, jnp.minimum(x, max_pages - 1)] for x in entries])
 
-    def advance(self, cursor: Cursor) -> Cursor:
-        is_last = cursor.nth + 1 == self.look_up(cursor).plan.tiles
+    def advance(self, cursor: Cursor, plan: BlockPlan | None = None) -> Cursor:
+        is_last = cursor.nth + 1 == self.look_up(cursor, plan).plan.tiles
         return Cursor(cursor.block + is_last.astype(jnp.int32), jnp.where(is_last, 0, cursor.nth + 1))
+
+    def strips(self, tile: Tile) -> Iterator[jax.Array]:
+        """The index in `pools_gmem` of each of the tile's strips."""
+        cache, strip = self.cache, self.cache._strip
+        per_page = cache.page_size // strip
+        for page in tile.pages:
+            # A page that does not exist is masked later; until then, any other will do.
+            first = (jnp.clip(page, 0, cache.pages - 1) * cache.kv_heads + self.kv_head) * per_page
+            yield first + lax.rem(lax.div(tile.first_slot, strip), per_page)
+
+    def positions(self, tile: Tile, shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
+        """The positions of the tile's keys, along `axis`."""
+        plan = tile.plan
+        # The slots of a missing page count as past the end.
+        starts = [jnp.where(self.cache._has_page(page), tile.first_slot, plan.end) for page in tile.pages]
+        slot = _by_strip(starts, shape, axis, layout) + gpu.iota(shape, axis, layout)
+        return Span(plan.start, plan.end, plan.dropped).positions(slot, self.scoring, self.cache.page_size)
+
+    def load_scales(self, scales_smem: Ref, shape: tuple[int, int], axis: int) -> tuple[jax.Array, jax.Array]:
+        """The key scale and value scale of the tile's tokens, along `axis`."""
+        strip = self.cache._strip
+        # Key and value scales alternate by strip, so each strip's line up with its tokens in a window of its own.
+        windows = (scales_smem.at[pl.ds(start, TILE)] for start in range(0, TILE + 1, strip))
+        loaded = [gpu.spread(gpu.load(window, WGMMA.reduce(1 - axis)), shape, axis) for window in windows]
+        return _by_strip(loaded[:-1], shape, axis), _by_strip(loaded[1:], shape, axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles(TileMap):
+    """Tiles that come by TMA into a ring of stages. Each copy signals its stage's `loaded` barrier."""
+
+    ring: Ring
 
     def fetch(self, tile: Tile, stage: jax.Array | int) -> None:
         cache, ring, strip = self.cache, self.ring, self.cache._strip
-        per_page = cache.page_size // strip
-        for i, page in enumerate(tile.pages):
-            # A page that does not exist is masked later; until then, any other will do.
-            source = (jnp.clip(page, 0, cache.pages - 1) * cache.kv_heads + self.kv_head) * per_page
-            source += lax.rem(lax.div(tile.first_slot, strip), per_page)
+        for i, source in enumerate(self.strips(tile)):
             targets = (
                 ring.k_smem.at[stage, pl.ds(i * strip, strip)],
                 ring.v_smem.at[stage, i, pl.ds(0, cache.head_dim // cache._fold)],
@@ -99,21 +129,8 @@ class Tiles:
             for pool, target in zip(self.pools_gmem, targets, strict=False):
                 hopper.copy_in(pool.at[source], target, ring.loaded.at[stage])
 
-    def positions(self, tile: Tile, shape: tuple[int, ...], axis: int) -> jax.Array:
-        """The positions of the tile's keys, along `axis`."""
-        plan = tile.plan
-        # The slots of a missing page count as past the end.
-        starts = [jnp.where(self.cache._has_page(page), tile.first_slot, plan.end) for page in tile.pages]
-        slot = _by_strip(starts, shape, axis) + gpu.iota(shape, axis)
-        return Span(plan.start, plan.end, plan.dropped).positions(slot, self.scoring, self.cache.page_size)
-
-    def scales(self, stage: jax.Array, shape: tuple[int, int]) -> tuple[jax.Array, jax.Array]:
-        """The key scale and value scale of each row."""
-        strip = self.cache._strip
-        # Key and value scales alternate by strip, so each strip's line up with its rows in a window of its own.
-        windows = (self.ring.scales_smem.at[stage, pl.ds(start, TILE)] for start in range(0, TILE + 1, strip))
-        loaded = [gpu.spread(gpu.load(window, PER_ROW), shape, 0) for window in windows]
-        return _by_strip(loaded[:-1], shape, 0), _by_strip(loaded[1:], shape, 0)
+    def scales(self, stage: jax.Array, shape: tuple[int, int], axis: int) -> tuple[jax.Array, jax.Array]:
+        return self.load_scales(self.ring.scales_smem.at[stage], shape, axis)
 
     def weighted_values(self, tile: Tile, stage: jax.Array, weights: jax.Array, weight_terms: Ref) -> jax.Array:
         """Vᵀ · weights, as `[channels, columns]`."""
@@ -138,9 +155,9 @@ class Tiles:
         return v if is_finite else jnp.where(self.positions(tile, v.shape, 1) != NOWHERE, v, 0)
 
 
-def _by_strip(choices: list[jax.Array], shape: tuple[int, ...], axis: int) -> jax.Array:
+def _by_strip(choices: list[jax.Array], shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
     """Takes each strip of a tile from its own choice. The tile's keys lie along `axis`."""
     chosen = choices[0]
     for i, choice in enumerate(choices[1:], 1):
-        chosen = jnp.where(gpu.iota(shape, axis) >= i * TILE // len(choices), choice, chosen)
+        chosen = jnp.where(gpu.iota(shape, axis, layout) >= i * TILE // len(choices), choice, chosen)
     return chosen
