@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-# Rotary angles are float32, which tells no later positions apart.
+# Beyond any model's context, and far within int32.
 MAX_LENGTH = 2**24
 # Far beyond any useful temperature or penalty, and far within float32.
 MAX_FACTOR = 1e6
