@@ -19,6 +19,26 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-mma", action="store_true", help='interpret "mosaic_mma" in the whole attention suite')
+
+
+def pytest_collection_modifyitems(config, items):
+    """The interpreter is slow, so without a GPU "mosaic_mma" leaves the shared suite, and keeps test_mma.py."""
+    if not config.getoption("--all-mma") and not gpu.capability():
+        items[:] = [x for x in items if not ("implementation" in x.fixturenames and "mosaic_mma" in x.name)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if "fp8 cache on an Ampere GPU" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not hopper.is_present():
         pytest.skip("needs a Hopper GPU")
@@ -53,17 +73,6 @@ def mosaic_mma(monkeypatch):
         yield "mosaic_mma"
 
 
-def pytest_addoption(parser):
-    parser.addoption("--all-mma", action="store_true", help='interpret "mosaic_mma" in the whole attention suite')
-
-
-def pytest_generate_tests(metafunc):
-    """The interpreter is slow, so without a GPU "mosaic_mma" gets only the tests of test_mma.py by default."""
-    if "implementation" in metafunc.fixturenames:
-        with_mma = metafunc.config.getoption("--all-mma") or gpu.capability()
-        metafunc.parametrize("implementation", ["xla", "mosaic", *["mosaic_mma"] * bool(with_mma)], indirect=True)
-
-
-@pytest.fixture
+@pytest.fixture(params=["xla", "mosaic", "mosaic_mma"])
 def implementation(request):
     return "xla" if request.param == "xla" else request.getfixturevalue(request.param)

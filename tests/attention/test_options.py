@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxattn import append_kv, hopper, read_kv
+from jaxattn import append_kv, gpu, read_kv
 from jaxattn.attention import dispatch
 from jaxattn.attention.kernels.schedule import Schedule
 from tests.problems import Problem, random_trees
@@ -109,7 +109,7 @@ def test_conditioning_stays_exact_under_a_cap_sinks_and_lse(implementation):
 
 def test_an_invariant_row_keeps_its_bits_in_any_batch(implementation):
     # The interpreter gets a smaller problem that still spans several runs.
-    length, longest, batch, heads = (3000, 8000, 64, (32, 8)) if hopper.is_present() else (1100, 1600, 3, (4, 1))
+    length, longest, batch, heads = (3000, 8000, 64, (32, 8)) if gpu.capability() else (1100, 1600, 3, (4, 1))
     shapes = {"heads": heads, "head_dim": 128, "q_dtype": jnp.float32, "conditioned": True, "batch_invariant": True}
     alone = Problem.random([length], **shapes)
     k, v = (np.asarray(x)[:, :length] for x in read_kv(alone.cache, alone.page_table))
