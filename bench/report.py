@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks.md from bench/results/decode.json, and draws docs/decode.png."""
+"""Prints the tables of docs/benchmarks.md from bench/results/decode*.json, and draws docs/decode.png."""
 
 import json
 import statistics
@@ -44,6 +44,17 @@ def plot(results: dict, card: str) -> None:
     figure.savefig("docs/decode.png", dpi=110)
 
 
+def mma_table(record: dict) -> None:
+    rows = []
+    for shape, results in record["results"].items():
+        read_us = results.get("bare read", {}).get("us")
+        for name, x in results.items():
+            if "error" in x:
+                share = f"{read_us / x['us']:.0%}" if read_us and name.startswith("int8") else ""
+                rows.append([shape, name, f"{x['us']:.1f}", share, f"{x['error']:.1e}"])
+    print_table(["Shape", f"mosaic_mma on an {record['card']}", "µs", "Share of the bare-read rate", "Error"], rows)
+
+
 def main() -> None:
     record = json.loads((RESULTS / "decode.json").read_text(encoding="utf-8"))
     results = record["results"]
@@ -61,6 +72,8 @@ def main() -> None:
     rows = [[name, f"{us:.1f}", f"{us / base['int8']['us']:.2f}"] for name, us in options.items()]
     print_table(["Option", "µs", "Against plain int8"], rows)
     plot(results, record["card"])
+    if (RESULTS / "decode_mma.json").exists():
+        mma_table(json.loads((RESULTS / "decode_mma.json").read_text(encoding="utf-8")))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,5 @@
 """The kernels lower for CUDA without a GPU. That finds what the interpreter cannot: layouts and shared memory."""
 
-import contextlib
-import types
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,27 +18,6 @@ EVERY_OPTION = {
     "tree_mask": np.ones((4, 8, 8), bool),
     "batch_invariant": True,
 }
-
-# Compute capability, and the most shared memory of a block in kB, from the CUDA programming guide.
-CARDS = {"A100": ("8.0", 163), "L4": ("8.9", 99), "H100": ("9.0", 227), "B200": ("10.0", 227), "RTX 5090": ("12.0", 99)}
-
-
-@contextlib.contextmanager
-def as_if_on(card):
-    """Lowers for this card. Mosaic reads its target from the abstract device, and its limit from the first real one."""
-    capability, smem_kb = CARDS[card]
-    target = type("Target", (jax.sharding.AbstractDevice,), {"compute_capability": capability})(card, None, "gpu")
-    device = types.SimpleNamespace(
-        device_kind=card, compute_capability=capability, shared_memory_per_block_optin=smem_kb * 1024
-    )
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=target)
-    with (
-        mock.patch.object(jax, "local_devices", return_value=[device]),
-        mock.patch.object(hopper, "is_present", return_value=False),  # appends stay with XLA
-        jax.sharding.use_abstract_mesh(mesh),
-    ):
-        yield
-    jax.clear_caches()
 
 
 def lowered_layers(layers=1, dtype=jnp.int8, head_dim=128, page_size=64, heads=(32, 8), q_len=1, **options):
@@ -95,18 +70,6 @@ def test_odd_head_sizes_append_with_xla_and_attend_on_the_kernel(head_dim):
 def test_kernels_lower_in_64_bit_mode():
     with jax.enable_x64(True):
         assert lowered_layers().count("@mosaic_gpu_v2") == 3
-
-
-@pytest.mark.parametrize("card", CARDS)
-def test_the_mma_kernel_lowers_for_each_card(card):
-    with as_if_on(card):
-        assert lowered_layers(implementation="mosaic_mma").count("@mosaic_gpu_v2") == 2
-
-
-def test_the_target_really_changes():
-    """The control for the tests above: an A100 has no TMA."""
-    with as_if_on("A100"), pytest.raises(ValueError, match="only supported Hopper and newer"):
-        lowered_layers(implementation="mosaic")
 
 
 def test_thirty_two_layers_share_their_kernels():

@@ -1,0 +1,126 @@
+"""What each card gets, and that the mma kernel lowers for it. No card is needed."""
+
+import contextlib
+import types
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.mosaic.gpu import utils as mosaic_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxattn import KVCache, gpu, hopper
+from jaxattn.attention import implementations
+from tests.attention.test_lowering import EVERY_OPTION, lowered_layers
+
+# The compute capability, and the most shared memory of a block in kB.
+CARDS = {
+    "T4": ("7.5", 64),
+    "A100": ("8.0", 163),
+    "RTX 3090": ("8.6", 99),
+    "L4": ("8.9", 99),
+    "H100": ("9.0", 227),
+    "B200": ("10.0", 227),
+    "RTX 5090": ("12.0", 99),
+    "MI300X": ("gfx942", 64),
+}
+TARGETS = ["A100", "L4", "H100", "B200", "RTX 5090"]
+
+
+@contextlib.contextmanager
+def as_if_on(card):
+    """Mosaic reads its target from the abstract device, which is undocumented, and its limit from the first device."""
+    capability, smem_kb = CARDS[card]
+    target = type("Target", (jax.sharding.AbstractDevice,), {"compute_capability": capability})(card, None, "gpu")
+    device = types.SimpleNamespace(
+        device_kind=card, compute_capability=capability, shared_memory_per_block_optin=smem_kb * 1024
+    )
+    with (
+        mock.patch.object(jax, "local_devices", return_value=[device]),
+        mock.patch.object(jax, "default_backend", return_value="gpu"),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=target)),
+    ):
+        yield
+
+
+def lower_kernel(body, *scratch):
+    x = jax.ShapeDtypeStruct((128,), jnp.float32)
+    kernel = gpu.launch(body, blocks=1, out_type=x, scratch_types=list(scratch))
+    jax.jit(kernel).trace(x).lower(lowering_platforms=("cuda",))
+
+
+@pytest.mark.parametrize("card", TARGETS)
+def test_the_target_and_its_shared_memory_really_change(card):
+    (capability, smem_kb), targets = CARDS[card], []
+
+    def note_target(*refs):
+        plgpu.inline_mgpu()(lambda context: targets.append(mosaic_utils.get_arch()))()
+
+    with as_if_on(card):
+        lower_kernel(note_target, plgpu.SMEM((smem_kb - 1, 1024), jnp.int8))
+        with pytest.raises(ValueError, match="exceeds available shared memory"):
+            lower_kernel(note_target, plgpu.SMEM((smem_kb + 1, 1024), jnp.int8))
+    assert f"{targets[0].major}.{targets[0].minor}" == capability
+
+
+def test_an_a100_refuses_the_hopper_kernels_copies():
+    def copy(x_gmem, out_gmem, x_smem, loaded):
+        hopper.copy_in(x_gmem, x_smem, loaded)
+
+    with as_if_on("A100"), pytest.raises(ValueError, match="only supported Hopper and newer"):
+        lower_kernel(copy, plgpu.SMEM((128,), jnp.float32), plgpu.Barrier())
+
+
+@pytest.mark.parametrize(
+    ("card", "case"),
+    [
+        *((card, {}) for card in TARGETS),
+        ("A100", {"head_dim": 72, "page_size": 16}),
+        ("B200", {"dtype": jnp.float8_e4m3fn, "head_dim": 64, "page_size": 32, "q_len": 8, **EVERY_OPTION}),
+        # These two take the most shared memory.
+        ("L4", {"dtype": jnp.float16, "head_dim": 256, "q_len": 8}),
+        ("RTX 5090", {"dtype": jnp.bfloat16, "q_len": 8}),
+    ],
+)
+def test_the_mma_kernel_lowers_and_only_hopper_appends_with_a_kernel(card, case):
+    with as_if_on(card):
+        lowered = lowered_layers(implementation="mosaic_mma", **case)
+    assert lowered.count("@mosaic_gpu_v2") == (3 if card == "H100" else 2)
+
+
+def implementation_on(card, name=None, dtype=jnp.int8):
+    cache = jax.eval_shape(lambda: KVCache.create(pages=1, kv_heads=1, head_dim=64, dtype=dtype))
+    implementations._warn_once.cache_clear()
+    with as_if_on(card):
+        return implementations.checked_implementation(name, np.zeros((1, 1, 1, 64)), cache)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "is_offered"),
+    [("A100", jnp.int8, True), ("L4", jnp.float8_e4m3fn, True), ("A100", jnp.float32, False), ("T4", jnp.int8, False)],
+)
+def test_other_cards_default_to_xla_and_hear_of_the_kernel_if_it_applies(card, dtype, is_offered):
+    with pytest.warns(UserWarning, match="much slower XLA path") as warnings:
+        assert implementation_on(card, dtype=dtype) == "xla"
+    assert ["mosaic_mma" in str(x.message) for x in warnings] == [is_offered]
+
+
+def test_listing_the_mma_kernel_makes_it_the_default_beside_hoppers(monkeypatch):
+    monkeypatch.setattr(implementations, "DEFAULT_KERNELS", ("mosaic", "mosaic_mma"))
+    assert [implementation_on(card) for card in ("H100", "A100", "B200")] == ["mosaic", "mosaic_mma", "mosaic_mma"]
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "reason"),
+    [
+        ("T4", jnp.int8, "the T4 .*capability 8.0"),
+        ("MI300X", jnp.int8, "the MI300X .*NVIDIA"),
+        ("RTX 3090", jnp.float8_e4m3fn, "fp8 cache on an Ampere"),
+        ("L4", jnp.float32, "float32 cache"),
+    ],
+)
+def test_the_mma_kernel_says_what_it_cannot_do(card, dtype, reason):
+    with pytest.raises(NotImplementedError, match=f'{reason}.*use "xla"'):
+        implementation_on(card, "mosaic_mma", dtype)
