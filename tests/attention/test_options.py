@@ -1,13 +1,15 @@
 """Windows, logits, trees and batch invariance, on every implementation."""
 
 import dataclasses
+import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxattn import append_kv, gpu, read_kv
-from jaxattn.attention import dispatch
+from jaxattn.attention import dispatch, paged
 from jaxattn.attention.kernels.schedule import Schedule
 from tests.problems import Problem, random_trees
 
@@ -107,6 +109,19 @@ def test_conditioning_stays_exact_under_a_cap_sinks_and_lse(implementation):
         Problem.random([70, 5], conditioned=True, q_dtype=jnp.float32, **some).check(implementation)
 
 
+@pytest.fixture
+def without_fma(implementation, monkeypatch):
+    """Which multiplies the CPU fuses with adds in an interpreted kernel depends on the shapes, and moves a bit."""
+
+    def attend(*arguments, **static):
+        options = {"xla_backend_optimization_level": 0}
+        return jax.jit(functools.partial(dispatch.attend, **static), compiler_options=options)(*arguments)
+
+    if implementation != "xla" and jax.default_backend() == "cpu":
+        monkeypatch.setattr(paged, "attend", attend)
+
+
+@pytest.mark.usefixtures("without_fma")
 def test_an_invariant_row_keeps_its_bits_in_any_batch(implementation):
     # The interpreter gets a smaller problem that still spans several runs.
     length, longest, batch, heads = (3000, 8000, 64, (32, 8)) if gpu.capability() else (1100, 1600, 3, (4, 1))
@@ -124,6 +139,7 @@ def test_an_invariant_row_keeps_its_bits_in_any_batch(implementation):
         np.testing.assert_array_equal(one[0], many[row])
 
 
+@pytest.mark.usefixtures("without_fma")
 def test_an_invariant_row_keeps_its_bits_beside_longer_queries(implementation):
     options = {"q_dtype": jnp.float32, "heads": (4, 1), "batch_invariant": True, "sliding_window": 600}
     among = Problem.random([700, 40], [2, 11], q_len=11, **options)
