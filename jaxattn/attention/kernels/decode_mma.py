@@ -56,8 +56,8 @@ class MmaWorker(Worker):
 
     @staticmethod
     def resident(cache: KVCache, columns: int, channels: int) -> int:
-        # Two fit whatever registers ptxas takes, and three if it takes at most 168, as it does for the lightest tiles.
-        # One that does not fit would start late and run alone.
+        # Two fit whatever registers ptxas takes, and three if it takes at most 168, as it does for light tiles under
+        # any one option. One that does not fit starts late and runs alone.
         out_size, tile_bytes = columns * channels, 2 * TILE * channels * cache.dtype.itemsize
         is_light = cache.dtype == jnp.int8 and cache._strip == TILE and out_size <= 1024
         smem_bytes = tile_bytes + 16 * out_size + 4096  # an estimate, on the high side
