@@ -23,6 +23,7 @@ class Batch:
             default is a token's index in its sequence, or under `tree_mask` the index that its depth gives it.
         tree_mask: Which new tokens each new token sees.
         dropped_pages: Pages cut out of each row's table, after its sink pages, because they left the window.
+        share_prefix: Read the pages that all rows begin with once for the whole batch. Static.
     """
 
     page_table: Int[Array, "batch max_pages"]
@@ -31,6 +32,7 @@ class Batch:
     positions: Int[Array, "..."] | None = None
     tree_mask: Bool[Array, "batch q_len q_len"] | None = None
     dropped_pages: Int[Array, " batch"] | None = None
+    share_prefix: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def checked_batch(

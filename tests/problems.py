@@ -11,6 +11,8 @@ import numpy as np
 from jaxattn import KVCache, append_kv, paged_attention, read_kv
 from tests import reference
 
+NOT_IN_THE_MATHS = "dropped_pages", "batch_invariant", "share_prefix"
+
 
 def with_nan(cache):
     """The cache with NaN wherever appending NaN would put it: in an 8-bit cache, that is the scales."""
@@ -102,7 +104,7 @@ class Problem:
         k, v = read_kv(self.cache, self.page_table)
         page_size = self.cache.page_size
         has_key = np.repeat((self.page_table >= 0) & (self.page_table < self.cache.pages), page_size, axis=1)
-        options = {name: x for name, x in self.options.items() if name not in ("dropped_pages", "batch_invariant")}
+        options = {name: x for name, x in self.options.items() if name not in NOT_IN_THE_MATHS}
         if "dropped_pages" in self.options:
             slot = np.arange(has_key.shape[1])
             after_sinks = slot // page_size >= math.ceil(options.get("num_sink_tokens", 0) / page_size)

@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.batch import Batch, dropped_tokens, new_token_counts
 from jaxattn.packing import row_starts, token_layout
+
+ANY_SIZE = range(1, 2**31)
 
 
 class Span(NamedTuple):
@@ -58,6 +61,8 @@ class QueryBlocks:
     """Blocks of up to `width` consecutive new tokens of one row. In `bias`, any axis but the last may have size 1."""
 
     q: Float[Array, "blocks width q_heads head_dim"]
+    first_token: Int[Array, " blocks"]  # its index in the caller's tokens, flattened
+    is_used: Bool[Array, " blocks"] | None  # spare blocks come last, and need no result; None if there are none
     positions: Int[Array, "blocks width"]
     page_table: Int[Array, "blocks max_pages"]
     span: Span
@@ -80,10 +85,17 @@ def into_blocks(
     scoring: Scoring,
     page_size: int,
     width: int,
+    sizes: range = ANY_SIZE,
 ) -> tuple[QueryBlocks, Unblock]:
+    """Cuts the rows whose count of new tokens is in `sizes`. The tokens of other rows count as padding."""
     shape = q.shape[:-2]
     counts = new_token_counts(batch, shape)
-    row, column, block, unblock = _cut(counts, shape, width)
+    # Reshaping is free, but gives blocks to padding too.
+    is_regular = len(shape) == 2 and shape[1] % width == 0 and shape[1] in sizes
+    is_regular &= batch.q_lengths is None or (shape[-1] == width and 1 in sizes)
+    row, column, first_token, is_used, block, unblock = (
+        _reshape(shape, width) if is_regular else _gather(counts, shape, width, sizes)
+    )
     is_real = (column < counts[row, None]) & (batch.lengths[row, None] > 0)
     past = (jnp.clip(batch.lengths, 0, -NOWHERE) - counts)[row]
     dropped = dropped_tokens(batch, page_size)[row]
@@ -115,6 +127,8 @@ def into_blocks(
         bias = bias.at[rows, column if bias.shape[1] > 1 else 0].get(mode="fill", fill_value=jnp.nan)
     blocks = QueryBlocks(
         q=q,
+        first_token=first_token,
+        is_used=is_used,
         positions=positions,
         page_table=batch.page_table if shape == column.shape else batch.page_table[row],
         span=Span(start, end, dropped),
@@ -126,30 +140,43 @@ def into_blocks(
     return blocks, unblock
 
 
-def _cut(
-    counts: jax.Array, shape: tuple[int, ...], width: int
-) -> tuple[jax.Array, jax.Array, Callable[[jax.Array], jax.Array], Unblock]:
-    """Each block's row, its tokens' columns in that row, and the functions into blocks and back."""
-    rows = len(counts)
-    if shape == (rows, width):
-        row, column = jnp.indices(shape, jnp.int32)
-        return row[:, 0], column, lambda x: x, lambda x, fill: x
+class _Cut(NamedTuple):
+    row: Int[Array, " blocks"]
+    column: Int[Array, "blocks width"]  # of each token in its row
+    first_token: Int[Array, " blocks"]
+    is_used: Bool[Array, " blocks"] | None
+    block: Callable[[jax.Array], jax.Array]
+    unblock: Unblock
 
-    is_padded = len(shape) == 2
-    blocks = (
-        rows * math.ceil(shape[1] / width) if is_padded else (shape[0] + min(rows, shape[0]) * (width - 1)) // width
+
+def _reshape(shape: tuple[int, ...], width: int) -> _Cut:
+    row, column = (x.reshape(-1, width) for x in jnp.indices(shape, jnp.int32))
+    return _Cut(
+        row[:, 0],
+        column,
+        jnp.arange(len(row)) * width,
+        None,
+        lambda x: x.reshape(*row.shape, *x.shape[2:]),
+        lambda x, fill: x.reshape(*shape, *x.shape[2:]),
     )
-    per_row = (counts + (width - 1)) // width
+
+
+def _gather(counts: jax.Array, shape: tuple[int, ...], width: int, sizes: range) -> _Cut:
+    is_padded, tokens = len(shape) == 2, math.prod(shape)
+    rows = min(len(counts), tokens // sizes[0])
+    blocks = min(rows * math.ceil(min(shape[-1], sizes[-1]) / width), (tokens + rows * (width - 1)) // width)
+    per_row = jnp.where((counts >= sizes[0]) & (counts <= sizes[-1]), (counts + (width - 1)) // width, 0)
     row, nth, is_used = token_layout(per_row, (blocks,))
     column = jnp.where(is_used, nth * width, -NOWHERE)[:, None] + jnp.arange(width)
-    source = (row[:, None], column) if is_padded else row_starts(counts)[row, None] + column
+    first_token = jnp.minimum((row * shape[1] if is_padded else row_starts(counts)[row]) + nth * width, tokens)
 
     def block(x: jax.Array) -> jax.Array:
-        return x.at[source].get(mode="clip")
+        return lax.collapse(x, 0, len(shape)).at[first_token[:, None] + jnp.arange(width)].get(mode="clip")
 
     def unblock(x: jax.Array, fill: float) -> jax.Array:
         token = token_layout(counts, shape)
-        index = jnp.where(token.is_real, row_starts(per_row)[token.row] * width + token.column, -1)
-        return x.reshape(-1, *x.shape[2:]).at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+        is_cut = token.is_real & (per_row[token.row] > 0)
+        index = jnp.where(is_cut, row_starts(per_row)[token.row] * width + token.column, -1)
+        return lax.collapse(x, 0, 2).at[index].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
-    return row, column, block, unblock
+    return _Cut(row, column, first_token, is_used, block, unblock)

@@ -10,7 +10,7 @@ from jaxattn import gpu, hopper
 from jaxattn.attention.kernels import mosaic, mosaic_mma
 from jaxattn.cache.kv_cache import KVCache
 
-type Implementation = Literal["xla", "mosaic", "mosaic_mma"]
+type Implementation = Literal["xla", "mosaic", "mosaic_prefill", "mosaic_mma"]
 
 DEFAULT_KERNELS: tuple[Implementation, ...] = ("mosaic",)  # best first; "mosaic_mma" has yet to run on a GPU
 
@@ -31,18 +31,18 @@ def checked_implementation(name: Implementation | None, q: jax.Array, cache: KVC
             _warn_once(
                 f"The Mosaic kernel does not support {obstacle}, so attention takes the much slower XLA path.{hint}"
             )
-    elif name in ("mosaic", "mosaic_mma"):
+    elif name in ("mosaic", "mosaic_prefill", "mosaic_mma"):
         if obstacle := _obstacle(name, cache) if on_gpu else mosaic.obstacle(cache):
             raise NotImplementedError(f'implementation="{name}" does not support {obstacle}; use "xla"')
     elif name != "xla":
-        raise ValueError(f'implementation={name!r} must be None, "xla", "mosaic" or "mosaic_mma"')
+        raise ValueError(f'implementation={name!r} must be None, "xla", "mosaic", "mosaic_prefill" or "mosaic_mma"')
     return name
 
 
 def _obstacle(kernel: Implementation, cache: KVCache) -> str | None:
     """Why this kernel cannot read this cache on the default device, if it cannot."""
     device = f"the {jax.local_devices()[0].device_kind}"
-    if kernel == "mosaic":
+    if kernel != "mosaic_mma":
         return mosaic.obstacle(cache) if hopper.is_present() else f"{device} (it needs a Hopper GPU)"
     if (gpu.capability() or ()) < (8, 0):
         return f"{device} (it needs an NVIDIA GPU of compute capability 8.0 or more)"

@@ -1,5 +1,6 @@
 """`paged_attention` and its checks."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ def paged_attention(
     dropped_pages: Int[ArrayLike, " batch"] | None = None,
     return_lse: bool = False,
     batch_invariant: bool = False,
+    share_prefix: bool = False,
     implementation: Implementation | None = None,
 ) -> Any:
     """Attends each row's new tokens to its cached ones, which must already include them.
@@ -59,8 +61,9 @@ def paged_attention(
         dropped_pages: Pages cut out of each row's table, after its sink pages, because they left the window.
         return_lse: Also return the float32 log-sum-exp of each token and head; -inf where nothing is visible.
         batch_invariant: Makes a row's bits independent of its batch mates, its slot, its pages and the table's width.
-        implementation: "xla", "mosaic" for the Hopper kernel, or "mosaic_mma" for the experimental one for other
-            cards. None picks "mosaic" where it applies.
+        share_prefix: Reads the pages that all rows begin with once for the whole batch. It changes only the speed.
+        implementation: "xla", "mosaic" for the Hopper kernel, or the experimental "mosaic_prefill", which adds a kernel
+            for long queries, and "mosaic_mma", for other cards. None picks "mosaic" where it applies.
 
     Returns:
         The output, with the shape and dtype of `q`; with `return_lse`, the output and the log-sum-exp.
@@ -81,6 +84,11 @@ def paged_attention(
         raise ValueError("dropped_pages needs sliding_window, since only a window lets pages go")
     if tree_mask is not None and not is_causal:
         raise ValueError("tree_mask needs is_causal=True, since it replaces the causal mask among the new tokens")
+    if share_prefix:
+        _check_sharing(
+            sliding_window=sliding_window, alibi_slopes=alibi_slopes, bias=bias, batch_invariant=batch_invariant or None
+        )
+        batch = dataclasses.replace(batch, share_prefix=True)
     scoring = Scoring.for_heads(
         head_dim,
         scale,
@@ -110,3 +118,10 @@ def paged_attention(
         implementation=checked_implementation(implementation, q, cache),
     )
     return (out, lse) if return_lse else out
+
+
+def _check_sharing(**options: object) -> None:
+    """These would make a row's work on the shared pages its own."""
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"share_prefix=True cannot be combined with {name}; leave share_prefix out")

@@ -67,6 +67,19 @@ def test_odd_head_sizes_append_with_xla_and_attend_on_the_kernel(head_dim):
     assert lowered_layers(head_dim=head_dim).count("@mosaic_gpu_v2") == 2
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        {},
+        {"dtype": jnp.bfloat16, "head_dim": 256},
+        {"dtype": jnp.float8_e4m3fn, "head_dim": 64, "page_size": 16},
+        {**EVERY_OPTION, "tree_mask": None},
+    ],
+)
+def test_append_and_prefill_lower(case):
+    assert lowered_layers(q_len=200, implementation="mosaic_prefill", **case).count("@mosaic_gpu_v2") == 2
+
+
 def test_kernels_lower_in_64_bit_mode():
     with jax.enable_x64(True):
         assert lowered_layers().count("@mosaic_gpu_v2") == 3

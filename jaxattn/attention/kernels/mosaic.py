@@ -51,7 +51,7 @@ def attend(
             x = jnp.broadcast_to(x, (len(x), width, schedule.queries // width, x.shape[3]))
             return x.reshape(len(x), 1, schedule.queries, -1)
         x = jnp.broadcast_to(x, (len(x), width, *x.shape[2:])).reshape(len(x), width, cache.kv_heads, group, -1)
-        x = _pad(x, 3, padded_group).reshape(len(x), width, schedule.heads, -1, x.shape[-1])
+        x = pad_to(x, 3, padded_group).reshape(len(x), width, schedule.heads, -1, x.shape[-1])
         return x.swapaxes(1, 2).reshape(len(x), schedule.heads, schedule.queries, -1)
 
     def by_head(x: jax.Array) -> jax.Array:
@@ -63,7 +63,7 @@ def attend(
 
     def in_columns(x: jax.Array) -> jax.Array:
         """`[blocks, width, q_heads, n]` as `[blocks, heads, n, columns]`."""
-        return _pad(by_worker(x).mT, 3, schedule.columns)
+        return pad_to(by_worker(x).mT, 3, schedule.columns)
 
     def per_query(x: jax.Array | None) -> jax.Array | None:
         return None if x is None else in_columns(x[..., None])
@@ -71,12 +71,14 @@ def attend(
     bias = tree = None
     if blocks.bias is not None:
         keys = blocks.page_table.shape[1] * cache.page_size
-        bias = in_columns(_pad(jnp.broadcast_to(blocks.bias, (*blocks.bias.shape[:3], keys)), 3, round_up(keys, TILE)))
+        bias = in_columns(
+            pad_to(jnp.broadcast_to(blocks.bias, (*blocks.bias.shape[:3], keys)), 3, round_up(keys, TILE))
+        )
     if blocks.tree_positions is not None:
         tree = jnp.pad(in_columns(blocks.tree_positions[:, :, None]), ((0, 0), (0, 0), (TILE, TILE), (0, 0)))
     block_plan, team_plan = plan(blocks, scoring, schedule)
     operands = Operands(
-        q=by_worker(_pad(blocks.q, 3, schedule.channels)),
+        q=by_worker(pad_to(blocks.q, 3, schedule.channels)),
         page_table=blocks.page_table,
         block_plan=block_plan,
         team_plan=team_plan,
@@ -92,5 +94,5 @@ def attend(
     return by_head(out[..., :head_dim]), by_head(lse[:, :, : schedule.queries, None])[..., 0] * math.log(2)
 
 
-def _pad(x: jax.Array, axis: int, size: int) -> jax.Array:
+def pad_to(x: jax.Array, axis: int, size: int) -> jax.Array:
     return jnp.pad(x, [(0, size - n if i == axis else 0) for i, n in enumerate(x.shape)])

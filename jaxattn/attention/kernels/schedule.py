@@ -102,11 +102,18 @@ def read_plan[T: (BlockPlan, TeamPlan)](kind: type[T], plan_gmem: gpu.Ref, row: 
     return kind(*(plan_gmem[row, i] for i in range(len(kind._fields))))
 
 
+def count_tiles(blocks: QueryBlocks, scoring: Scoring) -> tuple[jax.Array, jax.Array]:
+    """The tiles that each block visits, and those that it skips after its sink tokens."""
+    chunks = blocks.span.chunks(TILE, scoring)
+    # An empty block visits one tile too, and sees nothing in it. Then no block needs a case of its own.
+    tiles = jnp.maximum(chunks.total, 1)
+    return tiles if blocks.is_used is None else jnp.where(blocks.is_used, tiles, 0), chunks.skipped
+
+
 def plan(blocks: QueryBlocks, scoring: Scoring, schedule: Schedule) -> tuple[jax.Array, jax.Array]:
     """The rows of each block and of each team. They depend on the lengths alone, so XLA shares them between layers."""
-    grain, chunks = schedule.run_tiles or 1, blocks.span.chunks(TILE, scoring)
-    # An empty block visits one tile too, and sees nothing in it. Then no block needs a case of its own.
-    tiles = round_up(jnp.maximum(chunks.total, 1), grain)
+    grain, (tiles, skipped) = schedule.run_tiles or 1, count_tiles(blocks, scoring)
+    tiles = round_up(tiles, grain)
     starts, total = row_starts(tiles), tiles.sum()
     share = round_up(cdiv(total, schedule.teams), grain)
 
@@ -115,9 +122,9 @@ def plan(blocks: QueryBlocks, scoring: Scoring, schedule: Schedule) -> tuple[jax
         return place // grain if schedule.run_tiles else place // share + block
 
     block = jnp.arange(schedule.blocks)
-    parts = part(block, starts), part(block, starts + tiles - 1)
+    parts = part(block, starts), part(block, starts + jnp.maximum(tiles - 1, 0))
     tree_start = jnp.zeros_like(tiles) if blocks.tree_start is None else blocks.tree_start
-    by_block = BlockPlan(*parts, tiles, chunks.skipped, *blocks.span, tree_start)
+    by_block = BlockPlan(*parts, tiles, skipped, *blocks.span, tree_start)
 
     place = jnp.minimum(jnp.arange(schedule.teams) * share, total)
     block = jnp.searchsorted(starts, place, side="right", method="compare_all") - 1

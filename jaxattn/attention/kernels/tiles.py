@@ -135,7 +135,8 @@ class Tiles(TileMap):
     def weighted_values(self, tile: Tile, stage: jax.Array, weights: jax.Array, weight_terms: Ref) -> jax.Array:
         """Vᵀ · weights, as `[channels, columns]`."""
         # First, so that the fence in `terms.write` also orders any read of the stage before its next copy.
-        values = self._values(tile, stage)
+        is_ready = self.cache._scales is not None and len(tile.pages) == 1
+        values = self.ring.v_smem.at[stage, 0] if is_ready else self.load_values(tile, stage)
         if self.cache._fold == 1:
             terms.write(weight_terms, weights)
             return terms.multiply(values, weight_terms)
@@ -144,12 +145,11 @@ class Tiles(TileMap):
         terms.write(weight_terms, jnp.block([[weights, zeros], [zeros, weights]]))
         return jnp.concatenate(gpu.split(terms.multiply(values, weight_terms), 2, axis=1))
 
-    def _values(self, tile: Tile, stage: jax.Array) -> Any:
+    def load_values(self, tile: Tile, stage: jax.Array, byte_layout: Any = plgpu.Layout.WGMMA_8BIT) -> jax.Array:
+        """Vᵀ in registers, folded as it is stored."""
         # An unused slot may hold NaN, which a weight of 0 would not remove. An 8-bit cache has its NaN in the scales.
         strips, is_finite = len(tile.pages), self.cache._scales is not None
-        if is_finite and strips == 1:
-            return self.ring.v_smem.at[stage, 0]
-        layout = plgpu.Layout.WGMMA_8BIT if is_finite else WGMMA
+        layout = byte_layout if is_finite else WGMMA
         pieces = (self.ring.v_smem.at[stage, i] for i in range(strips))
         v = jnp.concatenate([plgpu.load(piece, layout=layout, optimized=strips == 1) for piece in pieces], axis=1)
         return v if is_finite else jnp.where(self.positions(tile, v.shape, 1) != NOWHERE, v, 0)
