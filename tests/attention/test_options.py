@@ -1,15 +1,13 @@
 """Windows, logits, trees and batch invariance, on every implementation."""
 
 import dataclasses
-import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxattn import append_kv, gpu, read_kv
-from jaxattn.attention import dispatch, paged
+from jaxattn.attention import dispatch
 from jaxattn.attention.kernels.schedule import Schedule
 from tests.problems import Problem, random_trees
 
@@ -107,18 +105,6 @@ def test_conditioning_stays_exact_under_a_cap_sinks_and_lse(implementation):
     options = {"logits_soft_cap": 1.5, "sink_logits": np.arange(4, dtype=np.float32)}
     for some in (options, {"sink_logits": options["sink_logits"]}):
         Problem.random([70, 5], conditioned=True, q_dtype=jnp.float32, **some).check(implementation)
-
-
-@pytest.fixture
-def without_fma(implementation, monkeypatch):
-    """Which multiplies the CPU fuses with adds in an interpreted kernel depends on the shapes, and moves a bit."""
-
-    def attend(*arguments, **static):
-        options = {"xla_backend_optimization_level": 0}
-        return jax.jit(functools.partial(dispatch.attend, **static), compiler_options=options)(*arguments)
-
-    if implementation != "xla" and jax.default_backend() == "cpu":
-        monkeypatch.setattr(paged, "attend", attend)
 
 
 @pytest.mark.usefixtures("without_fma")

@@ -101,6 +101,7 @@ def test_a_row_of_nan_leaves_its_neighbours_alone(prefill):
     assert reference.relative_error(problem.run(prefill, tokens=80)[0][0], want[0]) <= 4e-3
 
 
+@pytest.mark.usefixtures("without_fma")
 def test_an_invariant_prompt_keeps_its_bits_in_any_batch(prefill):
     among = Problem.random([90, 200], [50, 70], q_len=70, heads=(1, 1), q_dtype=jnp.float32, batch_invariant=True)
     alone = dataclasses.replace(
