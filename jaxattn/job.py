@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import P
 from jax.typing import DTypeLike
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from jaxattn import mesh
 from jaxattn.step import Capacity, Drafter, Model, Request, State
 from jaxattn.step.request import is_sequence
 
@@ -109,12 +111,11 @@ def fit_capacity(
 
 
 def fit_memory(model: Model, drafter: Drafter | None, requests: Sequence[Request], capacity: Capacity) -> Capacity:
-    """The capacity with its pool halved until the caches fit the device, but never too small for a request."""
+    """The capacity with its pool halved until the caches fit each device, but never too small for a request."""
     state = State.create.eval_shape(model, capacity, drafter)
-    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves((state.caches, state.memory)))
-    memory = jax.local_devices()[0].memory_stats() or {}
-    free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
-    room = CACHE_SHARE * free if free > 0 else HOST_CACHE_BYTES
+    size = sum(cache._bytes_per_device for cache in (*state.caches, *state.memory.caches))
+    size += sum(mesh.part_bytes(x, P()) for x in jax.tree.leaves(state.memory.notes))
+    room = mesh.least_over_devices(_room_for_caches)  # processes that chose different sizes would hang
     if size <= room:
         return capacity
     windows = set(state.windows)
@@ -138,6 +139,12 @@ def compile_both(visit: Any, *arguments: Any) -> None:
 def progress_bar(total: int, *, show: bool) -> tqdm:
     """Counts finished completions. It appears only on a terminal, and only after a few seconds."""
     return tqdm(total=total, unit="completion", delay=3, leave=False, miniters=0, disable=None if show else True)
+
+
+def _room_for_caches(device: Any) -> float:
+    memory = device.memory_stats() or {}
+    free = memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
+    return CACHE_SHARE * free if free > 0 else HOST_CACHE_BYTES
 
 
 def _power_of_two(least: int) -> int:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxattn.checks import FLOAT_DTYPES, check_dtype
@@ -27,6 +28,12 @@ def merge_attention(
     lse_a, lse_b = lse_a.astype(jnp.float32), lse_b.astype(jnp.float32)
     lse = jnp.logaddexp(lse_a, lse_b)
     return (_share(out_a, lse_a, lse) + _share(out_b, lse_b, lse)).astype(out_a.dtype), lse
+
+
+def merge_across(out: jax.Array, lse: jax.Array, axis: str) -> tuple[jax.Array, jax.Array]:
+    """Inside `shard_map`, the float32 output and log-sum-exp over the keys of all the devices along `axis`."""
+    total = jax.nn.logsumexp(lax.all_gather(lse, axis), axis=0)
+    return lax.psum(_share(out, lse, total), axis), total
 
 
 def add_sinks(out: jax.Array, lse: jax.Array, sink_logits: jax.Array) -> tuple[jax.Array, jax.Array]:

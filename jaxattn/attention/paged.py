@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxattn import mesh
 from jaxattn.attention.dispatch import attend
 from jaxattn.attention.implementations import Implementation, checked_implementation
 from jaxattn.attention.scoring import Scoring
+from jaxattn.attention.sharded import attend_on_mesh, check_split
 from jaxattn.batch import checked_batch
 from jaxattn.cache.kv_cache import KVCache, check_cache
 from jaxattn.checks import FLOAT_DTYPES, as_broadcastable, check_dtype
@@ -97,6 +99,7 @@ def paged_attention(
         num_sink_tokens=num_sink_tokens,
         logits_soft_cap=logits_soft_cap,
     )
+    check_split(q, cache, batch, scoring, batch_invariant)
 
     def per_head(name: str, x: ArrayLike | None) -> jax.Array | None:
         return None if x is None else jnp.broadcast_to(as_broadcastable(name, x, q_heads=q_heads), q_heads)
@@ -106,7 +109,7 @@ def paged_attention(
         q_len = q.shape[1] if q.ndim == 4 else (1, 1, *jnp.shape(bias))[-2]
         keys = batch.page_table.shape[1] * cache.page_size
         bias = as_broadcastable("bias", bias, batch=len(batch.lengths), q_heads=q_heads, q_len=q_len, keys=keys)
-    out, lse = attend(
+    out, lse = (attend_on_mesh if mesh.axes() else attend)(
         q,
         cache,
         batch,

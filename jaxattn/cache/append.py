@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import P
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
@@ -15,6 +16,7 @@ from jaxattn.cache import append_kernel
 from jaxattn.cache.conditioning import mix
 from jaxattn.cache.kv_cache import KVCache, check_cache
 from jaxattn.cache.quantize import MIN_SCALE, absmax_scale, saturate
+from jaxattn.cache.split import from_owner
 from jaxattn.checks import FLOAT_DTYPES, as_broadcastable, as_indices, check_dtype, check_positive
 from jaxattn.packing import token_layout
 
@@ -50,6 +52,7 @@ def append_kv(
     check_cache(cache)
     k, v = jnp.asarray(k), jnp.asarray(v)
     batch = checked_batch("k", k, page_table, lengths, q_lengths, dropped_pages)
+    cache._split.check_batch(batch, is_packed=k.ndim == 3)
     if k.shape[-2:] != (cache.kv_heads, cache.head_dim):
         raise ValueError(f"k has shape {k.shape}; its last axes must be the kv_heads and head_dim of {cache}")
     if v.shape != k.shape:
@@ -74,11 +77,26 @@ def append_kv(
 def _append(
     cache: KVCache, k: jax.Array, v: jax.Array, batch: Batch, k_scale: jax.Array | None, v_scale: jax.Array | None
 ) -> KVCache:
-    shape = k.shape[:-2]
+    split = cache._split
+    heads, scales = split.heads_spec(k), P(split.row_axis, split.head_axis)
+    k, v = split.repeat(k, -2), split.repeat(v, -2)
+    k_scale, v_scale = jax.tree.map(lambda x: split.repeat(x, -1), (k_scale, v_scale))
+    specs = heads, heads, split.batch_spec, scales, scales
+    return cache._update(_append_on_device, specs, k, v, batch, k_scale, v_scale)
+
+
+def _append_on_device(
+    cache: KVCache, k: jax.Array, v: jax.Array, batch: Batch, k_scale: jax.Array | None, v_scale: jax.Array | None
+) -> KVCache:
+    shape, split = k.shape[:-2], cache._split
+    batch = split.own_batch(batch, cache.pages, cache.page_size)
     counts = new_token_counts(batch, shape)
     row, column, is_real = (x.ravel() for x in token_layout(counts, shape))
     is_real &= batch.lengths[row] > 0
-    page, offset = _locate(cache, batch, row, (batch.lengths - counts)[row] + column)
+    index = (batch.lengths - counts)[row] + column
+    if split.sequence_axis:
+        is_real &= split.answers_for(index, batch, cache.page_size)
+    page, offset = _locate(cache, batch, row, index)
     is_lost = jnp.any(is_real & (page < 0))
     if batch.q_lengths is not None:
         is_lost |= jnp.any(batch.q_lengths > counts) | (counts.sum() > len(row))
@@ -131,19 +149,26 @@ def compact_kv(
     path = as_indices("path", path, batch=len(page_table), depth=None)
     if dropped_pages is not None:
         dropped_pages = as_indices("dropped_pages", dropped_pages, batch=len(page_table))
-    return _compact(cache, Batch(page_table, past, dropped_pages=dropped_pages), path)
+    batch = Batch(page_table, past, dropped_pages=dropped_pages)
+    cache._split.check_batch(batch)
+    return _compact(cache, batch, path)
 
 
 @jax.jit
 def _compact(cache: KVCache, batch: Batch, path: jax.Array) -> KVCache:
+    return cache._update(_compact_on_device, (cache._split.batch_spec, P(cache._split.row_axis)), batch, path)
+
+
+def _compact_on_device(cache: KVCache, batch: Batch, path: jax.Array) -> KVCache:
+    batch = cache._split.own_batch(batch, cache.pages, cache.page_size)
     row, depth = (x.ravel() for x in jnp.indices(path.shape, jnp.int32))
     source_page, source_offset = _locate(cache, batch, row, batch.lengths[row] + path.ravel())
     page, offset = _locate(cache, batch, row, batch.lengths[row] + depth)
-    page = jnp.where((path.ravel() >= 0) & (source_page >= 0), page, -1)
     tokens = jax.tree.map(
         lambda pool, index: pool.at[index].get(mode="clip"), _pools(cache), _indices(cache, source_page, source_offset)
     )
-    return _write(cache, page, offset, tokens)
+    tokens, is_found = from_owner(tokens, (path.ravel() >= 0) & (source_page >= 0), cache._split.sequence_axis)
+    return _write(cache, jnp.where(is_found, page, -1), offset, tokens)
 
 
 class _Tokens[T](NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -60,7 +61,9 @@ def key_mean_and_scale(
         rotary: The rotation that follows, if any.
     """
     rotary = rotary or Rotary(head_dim=keys.mean.shape[-1], rotary_dim=0)
-    is_slow = rotary.channel_frequencies() * (rotary.max_position or _DEFAULT_MAX_POSITION) < 1
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # this runs now, and a mesh may be abstract
+        frequencies = rotary.channel_frequencies()
+    is_slow = frequencies * (rotary.max_position or _DEFAULT_MAX_POSITION) < 1
     slow_mean = jnp.where(is_slow, keys.mean, 0)
     key_power = keys.variance + (keys.mean - slow_mean) ** 2
     query_power = (queries.variance + queries.mean**2).mean(axis=1)

@@ -2,16 +2,20 @@
 
 import dataclasses
 import math
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import P
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxattn import mesh
 from jaxattn.cache.conditioning import KeyConditioning
 from jaxattn.cache.quantize import Rounding, check_rounding
+from jaxattn.cache.split import Split, from_owner
 from jaxattn.checks import FLOAT_DTYPES, as_indices, check_count, check_dtype, check_positive, check_shape
 
 TILE = 64  # tokens that a kernel takes at once: the rows of one tensor-core product
@@ -33,9 +37,10 @@ class KVCache:
     _keys: Float[Array, "pages kv_heads strips strip key_width"]
     _values: Float[Array, "pages kv_heads strips head_dim/fold fold*strip"]
     _scales: Float[Array, "pages kv_heads strips 2*strip"] | None  # a strip's key scales, then its value scales
-    _overflowed: Int[Array, "1"]  # not bool, which kernels cannot write
+    _overflowed: Int[Array, " pools"]  # one for each device's run of pages; not bool, which kernels cannot write
     _conditioning: KeyConditioning | None
     _rounding: Rounding = dataclasses.field(metadata={"static": True})
+    _split: Split = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def create(
@@ -47,6 +52,8 @@ class KVCache:
         head_dim: int,
         dtype: DTypeLike = jnp.int8,
         head_axis: str | None = None,
+        row_axis: str | None = None,
+        sequence_axis: str | None = None,
         key_mean: ArrayLike | None = None,
         key_scale: ArrayLike | None = None,
         rounding: Rounding = "even",
@@ -59,7 +66,11 @@ class KVCache:
             kv_heads: Key and value heads.
             head_dim: Channels of a head.
             dtype: int8 or float8_e4m3fn, with a scale per token and head; or bfloat16, float16 or float32.
-            head_axis: The mesh axis that splits the heads. Only None is supported so far.
+            head_axis: The axis, of the mesh that `jax.set_mesh` has set, that splits the heads. With fewer heads than
+                devices, each head is repeated.
+            row_axis: The mesh axis that splits the batch. Device i of n serves the i-th n-th of the page table's rows,
+                which must name pages from the i-th n-th of the pool.
+            sequence_axis: The same for the page table's columns, so that a row can outgrow one device.
             key_mean: With `key_scale`, turns key conditioning on. Both are `[kv_heads, head_dim]`, and
                 `DecoderAttention.init_cache` derives them from the weights.
             key_scale: See `key_mean`. It must be positive.
@@ -71,21 +82,20 @@ class KVCache:
         check_rounding(rounding)
         if pages * page_size * kv_heads > MAX_INDEX:
             raise ValueError(f"{pages=} × {page_size=} × {kv_heads=} is more than {MAX_INDEX}; use fewer pages")
-        if head_axis is not None:
-            raise NotImplementedError(
-                f"{head_axis=} is not supported yet; call jaxattn inside jax.shard_map(..., check_vma=False)"
-            )
+        split = Split.create(kv_heads, pages, head_axis, row_axis, sequence_axis)
+        conditioning = _conditioning(key_mean, key_scale, kv_heads, head_dim)
         strip = TILE if page_size % TILE == 0 else page_size
-        strips = (pages, kv_heads, page_size // strip)
+        strips = (pages, kv_heads * split.repeats, page_size // strip)
         is_quantized = jnp.dtype(dtype).itemsize == 1
         fold = 2 if is_quantized and strip == TILE and head_dim % 128 == 0 else 1
         return cls(
-            jnp.zeros((*strips, strip, math.ceil(head_dim / KEY_ALIGNMENT) * KEY_ALIGNMENT), dtype),
-            jnp.zeros((*strips, head_dim // fold, fold * strip), dtype),
-            jnp.zeros((*strips, 2 * strip), jnp.float32) if is_quantized else None,
-            jnp.zeros(1, jnp.int32),
-            _conditioning(key_mean, key_scale, kv_heads, head_dim),
+            _zeros((*strips, strip, math.ceil(head_dim / KEY_ALIGNMENT) * KEY_ALIGNMENT), dtype, split.pool_spec),
+            _zeros((*strips, head_dim // fold, fold * strip), dtype, split.pool_spec),
+            _zeros((*strips, 2 * strip), jnp.float32, split.pool_spec) if is_quantized else None,
+            _zeros((split.pools,), jnp.int32, P(split.page_axes)),
+            jax.tree.map(lambda x: _per_stored_head(x, split), conditioning),
             rounding,
+            split,
         )
 
     @property
@@ -98,7 +108,7 @@ class KVCache:
 
     @property
     def kv_heads(self) -> int:
-        return self._keys.shape[-4]
+        return self._keys.shape[-4] // self._split.repeats
 
     @property
     def head_dim(self) -> int:
@@ -111,7 +121,30 @@ class KVCache:
     @property
     def overflowed(self) -> Bool[Array, ""]:
         """Whether a token has ever had no page to go to, and so was not written."""
-        return self._overflowed[..., 0] != 0
+        return self._overflowed.any(axis=-1)
+
+    @property
+    def _as_stored(self) -> Self:
+        """The cache with each copy of a head as a head of its own, which is what one device works on."""
+        return dataclasses.replace(self, _split=dataclasses.replace(self._split, repeats=1))
+
+    @property
+    def _specs(self) -> Self:
+        """How each field of `_as_stored` is split."""
+        split = self._split
+        specs: dict[str, Any] = dict.fromkeys(("_keys", "_values", "_scales"), split.pool_spec)
+        specs |= {"_overflowed": P(split.page_axes), "_conditioning": P(split.head_axis)}
+        return dataclasses.replace(self._as_stored, **specs)
+
+    @property
+    def _bytes_per_device(self) -> int:
+        pools = jax.tree.leaves((self._keys, self._values, self._scales))
+        return sum(mesh.part_bytes(pool, self._split.pool_spec) for pool in pools)
+
+    def _update(self, change: Callable[..., Self], specs: tuple[Any, ...], *arguments: Any) -> Self:
+        """The cache after `change(cache, *arguments)` on each device's part of it and of them."""
+        cache = mesh.per_device(change, (self._specs, *specs), self._specs)(self._as_stored, *arguments)
+        return dataclasses.replace(cache, _split=self._split)
 
     @property
     def _strip(self) -> int:
@@ -134,8 +167,19 @@ class KVCache:
             return f"KVCache({self._keys!r}, ...)"
         return (
             f"KVCache(pages={self.pages}, page_size={self.page_size}, kv_heads={self.kv_heads}, "
-            f"head_dim={self.head_dim}, dtype={self.dtype})"
+            f"head_dim={self.head_dim}, dtype={self.dtype}{f', {self._split}' if self._split.named else ''})"
         )
+
+
+@jax.jit(static_argnames=("shape", "dtype", "spec"))
+def _zeros(shape: tuple[int, ...], dtype: DTypeLike, spec: P) -> jax.Array:
+    """Under `jit`, each device makes only its own part."""
+    return mesh.place(jnp.zeros(shape, dtype), spec)
+
+
+@jax.jit(static_argnames="split")
+def _per_stored_head(x: jax.Array, split: Split) -> jax.Array:
+    return mesh.place(split.repeat(x, -2), P(split.head_axis))
 
 
 def _conditioning(
@@ -156,6 +200,7 @@ def _conditioning(
 def check_cache(cache: object) -> None:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache is a {type(cache).__name__}; make one with KVCache.create or a layer's init_cache")
+    cache._split.check_mesh()
 
 
 def gather_pages(cache: KVCache, pages: Int[Array, " n"]) -> tuple[jax.Array, jax.Array]:
@@ -181,11 +226,23 @@ def read_kv(
 ) -> tuple[Float[Array, "batch keys kv_heads head_dim"], Float[Array, "batch keys kv_heads head_dim"]]:
     """Each row's keys and values in float32, `max_pages * page_size` of them, with zeros where it has no page."""
     check_cache(cache)
-    return _read(cache, as_indices("page_table", page_table, batch=None, max_pages=None))
+    page_table = as_indices("page_table", page_table, batch=None, max_pages=None)
+    cache._split.check_table(page_table)
+    return _read(cache, page_table)
 
 
 @jax.jit
 def _read(cache: KVCache, page_table: jax.Array) -> tuple[jax.Array, jax.Array]:
+    split = cache._split
+    read = mesh.per_device(_read_on_device, (cache._specs, split.table_spec), P(*split.table_spec, split.head_axis))
+    k, v = read(cache._as_stored, page_table)
+    if split.repeats > 1:
+        k, v = (mesh.place_last(x, None, None)[:, :, :: split.repeats] for x in (k, v))
+    return k, v
+
+
+def _read_on_device(cache: KVCache, page_table: jax.Array) -> tuple[jax.Array, jax.Array]:
+    page_table = cache._split.own_pages(page_table, cache.pages)
     k, v = jax.vmap(gather_pages, (None, 0))(cache, page_table)
     if cache._conditioning is not None:
         has_page = jnp.repeat(cache._has_page(page_table), cache.page_size, axis=1)
@@ -199,13 +256,24 @@ def copy_pages(cache: KVCache, sources: Int[ArrayLike, " n"], targets: Int[Array
     if np.shape(sources) == np.shape(targets) == (0,):
         return cache
     sources = as_indices("sources", sources, n=None)
-    targets = jnp.where(cache._has_page(sources), as_indices("targets", targets, n=len(sources)), -1)
+    return _copy(cache, sources, as_indices("targets", targets, n=len(sources)))
+
+
+@jax.jit
+def _copy(cache: KVCache, sources: jax.Array, targets: jax.Array) -> KVCache:
+    return cache._update(_copy_on_device, (P(), P()), sources, targets)
+
+
+def _copy_on_device(cache: KVCache, sources: jax.Array, targets: jax.Array) -> KVCache:
     if len(sources) == 1:
         # XLA (JAX 0.11.2) turns a lone copy into a slice update, and fails to fuse that with the append kernel.
         sources, targets = jnp.append(sources, 0), jnp.append(targets, -1)
-
-    def copy(pool: jax.Array) -> jax.Array:
-        return pool.at[targets].set(pool.at[sources].get(mode="clip"), mode="drop", wrap_negative_indices=False)
-
-    keys, values, scales = jax.tree.map(copy, (cache._keys, cache._values, cache._scales))
+    sources, targets = (cache._split.own_pages(x, cache.pages) for x in (sources, targets))
+    pools = cache._keys, cache._values, cache._scales
+    pages = jax.tree.map(lambda pool: pool.at[sources].get(mode="clip"), pools)
+    pages, is_found = from_owner(pages, cache._has_page(sources), cache._split.page_axes)
+    targets = jnp.where(is_found, targets, -1)
+    keys, values, scales = jax.tree.map(
+        lambda pool, x: pool.at[targets].set(x, mode="drop", wrap_negative_indices=False), pools, pages
+    )
     return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales)

@@ -1,6 +1,5 @@
 """A decoder of the Llama family: pre-norm blocks of attention and a gated SiLU network."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxattn import mesh
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
+from jaxattn.cache.split import check_query_heads
 from jaxattn.models.config import Config
-from jaxattn.nn import AttentionOptions, DecoderAttention, _kernel_init
+from jaxattn.nn.layer import AttentionOptions, DecoderAttention, _kernel_init
 
 
 class Norm(nnx.RMSNorm):
@@ -27,12 +28,11 @@ class Norm(nnx.RMSNorm):
 
 
 class Block(nnx.Module):
-    """One layer. `gate_up` holds the gate's columns and then the up projection's, so that one product gives both."""
+    """One layer. `gate_up` is `[features, 2, mlp_features]`: one product gives both, and its last axis can split."""
 
-    def __init__(self, config: Config, window: int | None, *, dtype: DTypeLike, rngs: nnx.Rngs):
-        linear = functools.partial(
-            nnx.Linear, use_bias=config.use_mlp_bias, param_dtype=dtype, kernel_init=_kernel_init, rngs=rngs
-        )
+    def __init__(self, config: Config, window: int | None, *, dtype: DTypeLike, head_axis: mesh.Axis, rngs: nnx.Rngs):
+        linear: dict[str, Any] = {"use_bias": config.use_mlp_bias, "param_dtype": dtype, "kernel_init": _kernel_init}
+        mlp_axis = mesh.dividing(head_axis, config.mlp_features)
         self.attention_norm = Norm(config, dtype=dtype, rngs=rngs)
         self.attention = DecoderAttention(
             config.features,
@@ -46,11 +46,25 @@ class Block(nnx.Module):
             use_qk_norm=config.use_qk_norm,
             norm_epsilon=config.norm_epsilon,
             param_dtype=dtype,
+            head_axis=head_axis,
             rngs=rngs,
         )
         self.mlp_norm = Norm(config, dtype=dtype, rngs=rngs)
-        self.gate_up = linear(config.features, 2 * config.mlp_features)
-        self.down = linear(config.mlp_features, config.features)
+        self.gate_up = nnx.LinearGeneral(
+            config.features,
+            (2, config.mlp_features),
+            kernel_metadata=mesh.weight_metadata(None, None, mlp_axis),
+            bias_metadata=mesh.weight_metadata(None, mlp_axis),
+            rngs=rngs,
+            **linear,
+        )
+        self.down = nnx.Linear(
+            config.mlp_features,
+            config.features,
+            kernel_metadata=mesh.weight_metadata(mlp_axis, None),
+            rngs=rngs,
+            **linear,
+        )
 
     # Under `jit`, a model's blocks are traced and lowered once between them instead of once each.
     @jax.jit
@@ -64,20 +78,27 @@ class Block(nnx.Module):
 
     @jax.named_scope("mlp")
     def _add_mlp(self, x: Array) -> Array:
-        gate, up = jnp.split(self.gate_up(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down(jax.nn.silu(gate) * up)
+        gate, up = jnp.unstack(self.gate_up(self.mlp_norm(x)), axis=-2)
+        return x + self.down(jax.nn.silu(gate) * up, out_sharding=mesh.like_tokens(x, x.ndim - 1))
 
 
 class Decoder(nnx.Module):
-    """A language model with random weights, stored and computed in `dtype`. `load` gives one with trained weights."""
+    """A language model with random weights, stored and computed in `dtype`. `load` gives one with trained weights.
 
-    def __init__(self, config: Config, *, dtype: DTypeLike = jnp.bfloat16, rngs: nnx.Rngs):
+    `head_axis` is the mesh axis that splits the heads, and also `mlp_features` and the vocabulary if it divides them.
+    """
+
+    def __init__(
+        self, config: Config, *, dtype: DTypeLike = jnp.bfloat16, head_axis: str | None = None, rngs: nnx.Rngs
+    ):
         dtype = weight_dtype(dtype)
-        self.config = config
-        self.embed = _random_embed(config, dtype, rngs.params())
-        self.blocks = nnx.List([_random_block(config, window, dtype, rngs.params()) for window in self.windows])
+        check_query_heads(head_axis, config.q_heads, config.kv_heads)
+        self.config, self.head_axis = config, head_axis
+        shared = config, dtype, head_axis
+        self.embed = _random_embed(*shared, rngs.params())
+        self.blocks = nnx.List([_random_block(*shared, window, rngs.params()) for window in self.windows])
         self.norm = Norm(config, dtype=dtype, rngs=rngs)
-        self.unembed = nnx.data(None if config.tie_embeddings else _random_embed(config, dtype, rngs.params()))
+        self.unembed = nnx.data(None if config.tie_embeddings else _random_embed(*shared, rngs.params()))
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -94,16 +115,29 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "*tokens"]) -> Float[Array, "*tokens vocab"]:
         """Logits for whole sequences, `[batch, q_len]` or one of `[tokens]`. Differentiable, with no cache."""
-        x = self.embed(tokens)
+        x = self._embed(tokens)
         for block in self.blocks:
             x = block(x)
         return self.logits(self.norm(x))
 
-    def init_caches(self, *, pages: int, page_size: int = 64, dtype: DTypeLike = jnp.int8) -> list[KVCache]:
-        """An empty cache for each layer."""
+    def init_caches(
+        self,
+        *,
+        pages: int,
+        page_size: int = 64,
+        dtype: DTypeLike = jnp.int8,
+        row_axis: str | None = None,
+        sequence_axis: str | None = None,
+    ) -> list[KVCache]:
+        """An empty cache for each layer. The arguments are those of `KVCache.create`."""
         return [
             block.attention.init_cache(
-                pages=pages, page_size=page_size, dtype=dtype, input_gain=block.attention_norm.scale[...]
+                pages=pages,
+                page_size=page_size,
+                dtype=dtype,
+                input_gain=block.attention_norm.scale[...],
+                row_axis=row_axis,
+                sequence_axis=sequence_axis,
             )
             for block in self.blocks
         ]
@@ -121,7 +155,7 @@ class Decoder(nnx.Module):
                 raise ValueError(
                     f"{name} must be a list with one entry for each of {len(self.blocks)} layers: got {found}"
                 )
-        x, extended = self.embed(tokens), []
+        x, extended = self._embed(tokens), []
         for block, cache, batch in zip(self.blocks, caches, batches, strict=True):
             x, cache = block.extend(x, cache, batch, **keywords)
             extended.append(cache)
@@ -131,7 +165,12 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Float[Array, "*tokens features"]) -> Float[Array, "*tokens vocab"]:
         """Float32 logits of the token that follows each hidden state."""
         table = (self.embed if self.unembed is None else self.unembed).embedding[...]
-        return jnp.einsum("...f,vf->...v", hidden, table, preferred_element_type=jnp.float32)
+        logits = jnp.einsum("...f,vf->...v", hidden, table, preferred_element_type=jnp.float32)
+        return mesh.place_last(logits, None) if self.head_axis else logits
+
+    def _embed(self, tokens: Array) -> Array:
+        mesh.checked_size("head_axis", self.head_axis)
+        return self.embed(tokens, out_sharding=mesh.like_tokens(tokens, tokens.ndim))
 
 
 def weight_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -143,11 +182,14 @@ def weight_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 
 # Jitted, the initialisers compile once for all layers and write each weight straight into its final type.
-@jax.jit(static_argnames=("config", "window", "dtype"))
-def _random_block(config: Config, window: int | None, dtype: DTypeLike, key: Array) -> Block:
-    return Block(config, window, dtype=dtype, rngs=nnx.Rngs(key))
+@jax.jit(static_argnames=("config", "dtype", "head_axis", "window"))
+def _random_block(config: Config, dtype: DTypeLike, head_axis: mesh.Axis, window: int | None, key: Array) -> Block:
+    return Block(config, window, dtype=dtype, head_axis=head_axis, rngs=nnx.Rngs(key))
 
 
-@jax.jit(static_argnames=("config", "dtype"))
-def _random_embed(config: Config, dtype: DTypeLike, key: Array) -> nnx.Embed:
-    return nnx.Embed(config.vocab_size, config.features, param_dtype=dtype, rngs=nnx.Rngs(key))
+@jax.jit(static_argnames=("config", "dtype", "head_axis"))
+def _random_embed(config: Config, dtype: DTypeLike, head_axis: mesh.Axis, key: Array) -> nnx.Embed:
+    metadata = mesh.weight_metadata(mesh.dividing(head_axis, config.vocab_size), None)
+    return nnx.Embed(
+        config.vocab_size, config.features, param_dtype=dtype, embedding_metadata=metadata, rngs=nnx.Rngs(key)
+    )

@@ -10,32 +10,38 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxattn import mesh
 from jaxattn.models.config import Config
 from jaxattn.models.decoder import Decoder, weight_dtype
 from jaxattn.models.families import config_from_hf, end_tokens_from_hf
 from jaxattn.models.files import Checkpoint, CheckpointError, blaming, require
-from jaxattn.models.weights import fill
+from jaxattn.models.weights import bytes_per_device, fill
 
 
-def load(name_or_folder: str | os.PathLike[str], dtype: DTypeLike = jnp.bfloat16) -> Decoder:
-    """Reads a Llama, Mistral, Qwen2 or Qwen3 checkpoint onto the default device, with weights in `dtype`.
+def load(
+    name_or_folder: str | os.PathLike[str], dtype: DTypeLike = jnp.bfloat16, *, head_axis: str | None = None
+) -> Decoder:
+    """Reads a Llama, Mistral, Qwen2 or Qwen3 checkpoint onto the default device or the mesh, with weights in `dtype`.
 
     Args:
         name_or_folder: A folder with config.json and safetensors weights, or a model's name on the Hugging Face hub.
         dtype: bfloat16, float16 or float32, whatever the checkpoint's own type is.
+        head_axis: The axis, of the mesh that `jax.set_mesh` has set, that splits the weights and caches.
 
     Raises:
         CheckpointError: If it is missing, damaged or unsupported, does not match its config, or does not fit in memory.
     """
     dtype = weight_dtype(dtype)
+    mesh.checked_size("head_axis", head_axis)
     checkpoint = Checkpoint(name_or_folder)
     with blaming(checkpoint.folder / "config.json", ValueError):
         config = _read_config(checkpoint)
-        model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, rngs=nnx.Rngs(0)))
+        model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, head_axis=head_axis, rngs=nnx.Rngs(0)))
 
-    size_bytes = sum(weight.size for weight in jax.tree.leaves(model)) * dtype.itemsize
+    size_bytes = bytes_per_device(model)
     too_large = f"{checkpoint.name} does not fit in memory: its weights take {size_bytes / 2**30:.1f} GiB in {dtype}"
-    if size_bytes > (limit_bytes := _memory_bytes()):
+    too_large += " on each device" if mesh.axes() else ""
+    if size_bytes > (limit_bytes := mesh.least_over_devices(_memory_bytes)):
         raise CheckpointError(f"{too_large}, and the device has {limit_bytes / 2**30:.1f} GiB")
     try:
         fill(model, checkpoint.weight_files(), checkpoint.name)
@@ -71,9 +77,8 @@ def _read_config(checkpoint: Checkpoint) -> Config:
     return dataclasses.replace(config, end_tokens=end_tokens)
 
 
-def _memory_bytes() -> float:
-    """The default device's memory, or infinity if it is not known. A host that runs out kills the process unasked."""
-    (device,) = jax.device_put(0).devices()
+def _memory_bytes(device: Any) -> float:
+    """A device's memory, or infinity if it is not known. A host that runs out kills the process unasked."""
     if device.platform == "cpu" and hasattr(os, "sysconf"):
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return (device.memory_stats() or {}).get("bytes_limit") or float("inf")

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import P
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxattn import mesh
 from jaxattn.models.config import Config
 from jaxattn.models.decoder import Decoder
 from jaxattn.models.files import CheckpointError, blaming, require
@@ -50,15 +52,26 @@ def fill(model: Decoder, files: list[Path], name: str) -> None:
     for path, parameter in parameters.items():
         shapes, is_linear, groups = sources[path]
         parts = [tensors[tensor].read() for tensor in shapes]
+        weight = _join(parts, is_linear, groups, parameter.shape, parameter.dtype, _spec(parameter))
         # Waiting keeps the host from running ahead of the device with further tensors.
-        parameter.set_value(_join(parts, is_linear, groups, parameter.shape, parameter.dtype).block_until_ready())
+        parameter.set_value(weight.block_until_ready())
 
 
-@jax.jit(static_argnames=("is_linear", "groups", "shape", "dtype"))
-def _join(parts: list[Array], is_linear: bool, groups: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+def bytes_per_device(model: Decoder) -> int:
+    """What the weights of an abstract `model` will take."""
+    return sum(mesh.part_bytes(weight, _spec(weight)) for _, weight in nnx.to_flat_state(nnx.state(model)))
+
+
+def _spec(parameter: nnx.Variable) -> P:
+    return P(*parameter.get_metadata().get("out_sharding", ()))
+
+
+@jax.jit(static_argnames=("is_linear", "groups", "shape", "dtype", "spec"))
+def _join(parts: list[Array], is_linear: bool, groups: int, shape: tuple[int, ...], dtype: DTypeLike, spec: P) -> Array:
     """Lays `parts` side by side within each of `groups` runs of columns. PyTorch stores a matrix as [out, in]."""
     parts = [(part.T if is_linear else part).astype(dtype) for part in parts]
-    return jnp.concatenate([part.reshape(*part.shape[:-1], groups, -1) for part in parts], axis=-1).reshape(shape)
+    joined = jnp.concatenate([part.reshape(*part.shape[:-1], groups, -1) for part in parts], axis=-1)
+    return mesh.place(joined.reshape(shape), spec)
 
 
 def _source(path: tuple[Any, ...], config: Config) -> _Source:

@@ -1,4 +1,4 @@
-"""The Flax NNX attention layer. It holds weights only: the cache is an argument and a result."""
+"""`DecoderAttention`. It holds weights only: the cache is an argument and a result."""
 
 import dataclasses
 import functools
@@ -9,20 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import P
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxattn import mesh
 from jaxattn.attention import paged_attention
-from jaxattn.attention.dense import dense_attention
 from jaxattn.attention.implementations import Implementation
-from jaxattn.batch import Batch, checked_batch, new_token_counts
+from jaxattn.attention.sharded import dense_attention_by_head
+from jaxattn.batch import Batch, new_token_counts
 from jaxattn.cache import KVCache, append_kv
 from jaxattn.cache.key_statistics import Moments, after_rms_norm, key_mean_and_scale, projection_moments
-from jaxattn.checks import as_indices, check_count, check_shape
-from jaxattn.packing import token_layout
+from jaxattn.cache.kv_cache import check_cache
+from jaxattn.cache.split import Split, check_query_heads, head_repeats
+from jaxattn.checks import check_count, check_shape
+from jaxattn.nn.positions import checked_rows, token_positions
 from jaxattn.rotary import Rotary, apply_rotary, scale_queries
-
-__all__ = ["AttentionOptions", "DecoderAttention"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,8 @@ class DecoderAttention(nnx.Module):
         use_sink_logits: Whether each query head learns a logit that takes a share of the softmax, starting from 0.
         dtype: The type of the computation. By default it is promoted from `x` and the parameters.
         param_dtype: The type of the parameters. If it is not `dtype`, every call converts them.
+        head_axis: The axis, of the mesh that `jax.set_mesh` has set, that splits the heads of the parameters and of
+            the caches. The parameters' shapes do not depend on it.
     """
 
     def __init__(
@@ -89,6 +93,7 @@ class DecoderAttention(nnx.Module):
         norm_epsilon: float = 1e-6,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        head_axis: str | None = None,
         rngs: nnx.Rngs,
     ):
         sizes = {"features": features, "q_heads": q_heads, "kv_heads": kv_heads, "head_dim": head_dim}
@@ -98,20 +103,37 @@ class DecoderAttention(nnx.Module):
             raise ValueError(f"q_heads={q_heads} is not a multiple of kv_heads={kv_heads}")
         if rotary is not None and rotary.head_dim != head_dim:
             raise ValueError(f"rotary.head_dim={rotary.head_dim} must be the layer's head_dim={head_dim}")
+        check_query_heads(head_axis, q_heads, kv_heads)
         self.features, self.q_heads, self.kv_heads, self.head_dim = features, q_heads, kv_heads, head_dim
-        self.rotary = rotary
+        self.rotary, self.head_axis = rotary, head_axis
         self.options = options or AttentionOptions()
 
         shared: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
         norm = functools.partial(nnx.RMSNorm, head_dim, epsilon=norm_epsilon, dtype=jnp.float32, **shared)
-        # Grouped by KV head, the fused kernel can be split over devices along one axis.
+        # Grouped by KV head, the fused kernel splits along one axis. With too few KV heads, the channels are split.
         fused = (kv_heads, q_heads // kv_heads + 2, head_dim)
+        kv_axis = mesh.dividing(head_axis, kv_heads)
+        fused_spec = kv_axis, None, None if kv_axis else mesh.dividing(head_axis, head_dim)
         linear: dict[str, Any] = {"dtype": dtype, "kernel_init": _kernel_init, **shared}
-        self.qkv = nnx.LinearGeneral(features, fused, use_bias=use_qkv_bias, **linear)
+        self.qkv = nnx.LinearGeneral(
+            features,
+            fused,
+            use_bias=use_qkv_bias,
+            kernel_metadata=mesh.weight_metadata(None, *fused_spec),
+            bias_metadata=mesh.weight_metadata(*fused_spec),
+            **linear,
+        )
         self.q_norm = nnx.data(norm() if use_qk_norm else None)
         self.k_norm = nnx.data(norm() if use_qk_norm else None)
         self.sink_logits = nnx.data(nnx.Param(jnp.zeros(q_heads, param_dtype)) if use_sink_logits else None)
-        self.out = nnx.LinearGeneral((q_heads, head_dim), features, axis=(-2, -1), use_bias=use_out_bias, **linear)
+        self.out = nnx.LinearGeneral(
+            (q_heads, head_dim),
+            features,
+            axis=(-2, -1),
+            use_bias=use_out_bias,
+            kernel_metadata=mesh.weight_metadata(head_axis, None, None),
+            **linear,
+        )
 
     def __call__(
         self,
@@ -131,10 +153,11 @@ class DecoderAttention(nnx.Module):
         self._check_tokens(x)
         shape = x.shape[:-1]
         lengths = jnp.full(shape[:-1] or 1, shape[-1])
-        heads = self.project(x, *_place(shape, lengths, lengths, positions, seq_len))
+        heads = self.project(x, *token_positions(shape, lengths, lengths, positions, seq_len))
         q, k, v = (part.reshape(len(lengths), *part.shape[-3:]) for part in heads)
-        attended = dense_attention(q, k, v, bias=bias, **self._attention_arguments())
-        return self.out(attended.reshape(heads[0].shape))
+        split = Split(self.head_axis, repeats=head_repeats(self.head_axis, self.kv_heads))
+        attended = dense_attention_by_head(split, q, k, v, bias=bias, **self._attention_arguments())
+        return self._mix_heads(attended.reshape(heads[0].shape))
 
     def init_cache(
         self,
@@ -144,6 +167,8 @@ class DecoderAttention(nnx.Module):
         dtype: DTypeLike = jnp.int8,
         input_gain: Float[Array, " features"] | None = None,
         input_bias: Float[Array, " features"] | None = None,
+        row_axis: str | None = None,
+        sequence_axis: str | None = None,
     ) -> KVCache:
         """An empty cache for this layer. An 8-bit one has its keys conditioned, from the weights as they are now.
 
@@ -151,7 +176,9 @@ class DecoderAttention(nnx.Module):
 
         Args:
             input_gain, input_bias: The scale and bias of the norm that makes `x`, if any, for the conditioning.
+            row_axis, sequence_axis: As for `KVCache.create`.
         """
+        mesh.checked_size("head_axis", self.head_axis)
         for name, values in (("input_gain", input_gain), ("input_bias", input_bias)):
             if values is not None:
                 check_shape(name, values, features=self.features)
@@ -163,6 +190,9 @@ class DecoderAttention(nnx.Module):
             kv_heads=self.kv_heads,
             head_dim=self.head_dim,
             dtype=dtype,
+            head_axis=self.head_axis,
+            row_axis=row_axis,
+            sequence_axis=sequence_axis,
             key_mean=key_mean,
             key_scale=key_scale,
         )
@@ -191,10 +221,13 @@ class DecoderAttention(nnx.Module):
             bias, batch_invariant, implementation: As for `paged_attention`.
         """
         self._check_tokens(x)
-        shape = x.shape[:-1]
-        batch = _checked(batch, shape)
+        check_cache(cache)
+        shape, row_axis = x.shape[:-1], cache._split.row_axis
+        batch = checked_rows(batch, shape)
+        cache._split.check_batch(batch, is_packed=len(shape) == 1)
         counts = new_token_counts(batch, shape)
-        q, k, v = self.project(x, *_place(shape, batch.lengths, counts, batch.positions, seq_len, batch.tree_mask))
+        places = token_positions(shape, batch.lengths, counts, batch.positions, seq_len, batch.tree_mask, row_axis)
+        q, k, v = self.project(mesh.place(x, P(row_axis)) if row_axis else x, *places)
         rows = (batch.page_table, batch.lengths, batch.q_lengths)
         with jax.named_scope("append"):
             cache = append_kv(cache, k, v, *rows, dropped_pages=batch.dropped_pages, k_scale=k_scale, v_scale=v_scale)
@@ -210,7 +243,7 @@ class DecoderAttention(nnx.Module):
                 implementation=implementation,
                 **self._attention_arguments(),
             )
-        return self.out(attended), cache
+        return self._mix_heads(attended), cache
 
     @jax.jit
     def project(
@@ -233,14 +266,25 @@ class DecoderAttention(nnx.Module):
         fused = jnp.tensordot(x, kernel, axes=1).astype(jnp.float32)
         if self.qkv.bias is not None:
             fused += self.qkv.bias[...].astype(jnp.float32)
-        q, k, v = _unfuse(fused)
-        q = q.reshape(*x.shape[:-1], self.q_heads, self.head_dim)
+        q, k, v = _unfuse(self._by_head(fused, -3))
+        q = self._by_head(self._by_head(q, -3).reshape(*x.shape[:-1], self.q_heads, self.head_dim))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rotary is not None:
             q, k = (apply_rotary(heads, positions, self.rotary, seq_len) for heads in (q, k))
             q = scale_queries(q, positions, self.rotary)
         return q.astype(x.dtype), k, v.astype(x.dtype)
+
+    def _by_head(self, x: Array, axis: int = -2) -> Array:
+        """`x` split by the heads along its negative `axis`, or whole on every device if they are too few."""
+        if self.head_axis is None:
+            return x
+        return mesh.place_last(x, mesh.dividing(self.head_axis, x.shape[axis]), *[None] * (-axis - 1))
+
+    def _mix_heads(self, attended: Array) -> Array:
+        """The output projection. Its sum over the heads is the one all-reduce of a layer with `head_axis`."""
+        attended = self._by_head(attended)
+        return self.out(attended, out_sharding=mesh.like_tokens(attended, attended.ndim - 2))
 
     def _attention_arguments(self) -> dict[str, Any]:
         scale = self.head_dim**-0.5 if self.options.scale is None else self.options.scale
@@ -254,7 +298,8 @@ class DecoderAttention(nnx.Module):
     @jax.jit
     def _key_conditioning(self, input_gain: Array | None, input_bias: Array | None) -> tuple[Array, Array]:
         bias = None if self.qkv.bias is None else self.qkv.bias[...]
-        mean, variance = projection_moments(self.qkv.kernel[...], bias, input_gain, input_bias)
+        moments = projection_moments(self.qkv.kernel[...], bias, input_gain, input_bias)
+        mean, variance = (mesh.place(x, P()) for x in moments)
         queries, keys, _ = map(Moments, _unfuse(mean), _unfuse(variance))
         if self.q_norm is not None and self.k_norm is not None:
             q_gain, k_gain = jax.tree.leaves([self.q_norm, self.k_norm])
@@ -262,6 +307,7 @@ class DecoderAttention(nnx.Module):
         return key_mean_and_scale(queries, keys, self.rotary)
 
     def _check_tokens(self, x: Array) -> None:
+        mesh.checked_size("head_axis", self.head_axis)
         if x.ndim not in (2, 3) or x.shape[-1] != self.features or not jnp.issubdtype(x.dtype, jnp.floating):
             raise ValueError(
                 f"x is {x.dtype} {x.shape}; it must be floats [batch, q_len, features={self.features}] or, packed, "
@@ -272,35 +318,3 @@ class DecoderAttention(nnx.Module):
 def _unfuse(fused: Float[Array, "... kv_heads slots head_dim"]) -> tuple[Array, Array, Array]:
     """The queries, with their group axis, the keys and the values."""
     return fused[..., :-2, :], fused[..., -2, :], fused[..., -1, :]
-
-
-def _checked(batch: Batch, shape: tuple[int, ...]) -> Batch:
-    """`batch`, checked against tokens of `shape` before positions are worked out from it."""
-    if not isinstance(batch, Batch):
-        raise TypeError(f"batch is a {type(batch).__name__}; pass jaxattn.Batch(page_table, lengths)")
-    if len(shape) == 1 and batch.q_lengths is None:
-        raise ValueError(
-            "x is packed, [tokens, features], which needs batch.q_lengths; for one token per row pass x[:, None]"
-        )
-    rows = (batch.page_table, batch.lengths, batch.q_lengths, batch.dropped_pages, batch.tree_mask)
-    return dataclasses.replace(checked_batch("x", jnp.empty((*shape, 0, 0)), *rows), positions=batch.positions)
-
-
-@jax.jit(static_argnames="shape")
-def _place(
-    shape: tuple[int, ...],
-    lengths: Int[Array, " batch"],
-    counts: Int[Array, " batch"],
-    positions: Array | None,
-    seq_len: Array | None,
-    tree_mask: Array | None = None,
-) -> tuple[Array, Array]:
-    """The rotary position and `seq_len` of each token, for rows of `lengths` tokens whose last `counts` are new."""
-    row, depth, _ = token_layout(counts, shape)
-    if tree_mask is not None:
-        is_real = jnp.arange(tree_mask.shape[-1]) < counts[:, None, None]
-        depth = (tree_mask & is_real).sum(axis=-1)[row, depth] - 1
-    if positions is None:
-        positions = (lengths - counts)[row] + depth
-    seq_len = lengths if seq_len is None else seq_len
-    return positions, seq_len if jnp.ndim(seq_len) == 0 else as_indices("seq_len", seq_len, batch=len(lengths))[row]

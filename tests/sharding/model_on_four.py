@@ -1,0 +1,128 @@
+"""The layer, the loader and generation on four CPU devices. test_devices.py runs this file."""
+
+import dataclasses
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import P
+
+import jaxattn
+from jaxattn import Batch, Rotary, job, models
+from jaxattn.nn import AttentionOptions, DecoderAttention
+from jaxattn.step import Capacity, DraftModel, Request, State, step
+from jaxattn.step.beams import beam_step
+from tests.models.checkpoints import LLAMA, random_tensors, reference_logits, write_checkpoint
+from tests.sharding.meshes import collectives, on_mesh, restored, small_model
+
+
+def assert_close(got, want):
+    """Sums over devices round differently, in float32."""
+    chex.assert_trees_all_close(*map(jax.tree.leaves, jax.device_get((got, want))), atol=2e-5, rtol=2e-5)
+
+
+def checkpoint(module):
+    return jax.device_get(nnx.to_pure_dict(nnx.state(module)))
+
+
+def layer_with_everything(head_axis=None):
+    flags = dict.fromkeys(["use_qkv_bias", "use_out_bias", "use_qk_norm", "use_sink_logits"], True)
+    options = AttentionOptions(alibi_slopes=np.linspace(0, 0.5, 8))
+    settings = {"rotary": Rotary(head_dim=16), "options": options, "head_axis": head_axis, **flags}
+    return DecoderAttention(32, 8, 1, 16, **settings, rngs=nnx.Rngs(0))
+
+
+def test_a_checkpoint_moves_between_one_device_and_a_mesh_and_the_layer_agrees():
+    rng = np.random.default_rng(0)
+    x, bias = rng.normal(size=(2, 5, 32)).astype(np.float32), rng.normal(size=(8, 5, 5)).astype(np.float32)
+    batch = Batch(np.int32([[0], [1]]), np.int32([5, 3]), np.int32([5, 3]))
+
+    @jax.jit(static_argnames="row_axis")
+    def run(layer, x, row_axis=None):
+        loss, gradients = jax.value_and_grad(lambda layer: jnp.square(layer(x, bias=bias)).mean())(layer)
+        y, cache = layer.extend(x, layer.init_cache(pages=2, page_size=16, dtype=jnp.float32, row_axis=row_axis), batch)
+        return loss, gradients, y, jaxattn.read_kv(cache, batch.page_table), layer._key_conditioning(None, None)
+
+    whole = restored(layer_with_everything)
+    with on_mesh(data=2, model=2):
+        layer = restored(lambda: layer_with_everything("model"), checkpoint(whole))
+        assert all(x.kernel[...].addressable_data(0).size * 2 == x.kernel.size for x in (layer.qkv, layer.out))
+        got = run(layer, jax.device_put(x, P("data")), "data")
+    assert_close(got, run(restored(layer_with_everything, checkpoint(layer)), x))
+    chex.assert_trees_all_equal(checkpoint(layer), checkpoint(whole))
+
+
+def test_a_loaded_model_is_split_and_gives_the_reference_logits(tmp_path):
+    config = LLAMA | {"attention_bias": True, "mlp_bias": True}
+    tensors = random_tensors(config, biased=["q", "k", "v", "o", "gate", "up", "down"])
+    folder, tokens = write_checkpoint(tmp_path, config, tensors), np.int32([3, 49, 0, 17])
+    with on_mesh(model=4):
+        model = models.load(folder, jnp.float32, head_axis="model")
+        logits = jax.jit(lambda model: model(tokens))(model)
+        block = model.blocks[1]
+        for module in block.attention.qkv, block.attention.out, block.gate_up, block.down:
+            assert module.kernel[...].addressable_data(0).size * 4 == module.kernel.size
+    np.testing.assert_allclose(logits, reference_logits(config, tensors, tokens, [None, None]), atol=2e-5)
+    with on_mesh(model=3), pytest.raises(models.CheckpointError, match=r"3 devices .* sizes \[1, 2, 4\]$"):
+        models.load(folder, head_axis="model")
+    with pytest.raises(ValueError, match="head_axis='model' needs a mesh"):
+        jaxattn.generate(model, [[1]])
+
+
+def test_drafts_that_are_not_split_forks_and_beams_keep_the_caches_where_they_are():
+    """Under explicit axes, tracing shows where every array is."""
+    capacity = Capacity(batch=2, max_length=32, page_size=16)
+
+    def every_move(model, drafter):
+        state = step(model, State.create(model, capacity, drafter), drafter)[0].fork(jnp.zeros(2, jnp.int32))
+        return state, beam_step(model, State.create(model, capacity), jnp.zeros((1, 2)), prefill=True)[0]
+
+    with on_mesh(model=4):
+        drafted, searched = jax.eval_shape(every_move, small_model(2, "model"), DraftModel(small_model(2), length=1))
+    split = [x.shape for x in jax.tree.leaves((drafted, searched)) if "model" in x.sharding.spec]
+    assert split == [x.shape for x in jax.tree.leaves(drafted.caches + searched.caches) if x.shape != (1,)]
+
+
+@pytest.mark.parametrize(("kind", "kv_heads", "prefill"), [("explicit", 4, False), ("auto", 2, True)])
+def test_the_step_communicates_only_activations_and_updates_the_cache_in_place(kind, kv_heads, prefill):
+    capacity = Capacity(batch=2, max_length=32, pages=4096, page_size=16, prefill_tokens=2)
+    with on_mesh(kind, model=4):
+        model = small_model(kv_heads, "model")
+        state = State.create(model, capacity)
+        compiled = jax.jit(functools.partial(step, prefill=prefill), donate_argnums=1).lower(model, state).compile()
+    found, tokens = collectives(compiled), 4 if prefill else 2
+    assert not [x for x in found if "/attend/" in x.scope or "/append/" in x.scope]
+    assert all(f"/{scope}/" in compiled.as_text() for scope in ("attend", "append"))
+    # After the embedding, the attention layer and the MLP; the logits; and the projections of repeated heads.
+    expected = [("all-reduce", tokens * 32)] * 3 + [("all-gather", 2 * 64)]
+    expected += [("all-gather", tokens * (8 + 2 * kv_heads) * 16)] * (kv_heads < 4)
+    assert sorted(x[:2] for x in found) == sorted(expected)
+
+    own_bytes = sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(state.caches))
+    assert own_bytes < sum(x.nbytes for x in jax.tree.leaves(state.caches)) / 3.9
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes >= own_bytes
+    assert memory.temp_size_in_bytes < own_bytes / 10
+
+
+def test_rows_are_decoded_with_no_communication():
+    with on_mesh(data=4):
+        model = small_model(2)
+        caches = model.init_caches(pages=4, page_size=16, row_axis="data")
+        rows = np.arange(4, dtype=np.int32)
+        tokens, batch = jax.device_put((rows[:, None], Batch(rows[:, None], rows)), P("data"))
+        compiled = jax.jit(type(model).extend).lower(model, tokens, caches, [batch]).compile()
+    assert collectives(compiled) == []
+    assert compiled.output_shardings[0].shard_shape((4, 1, 32)) == (1, 1, 32)
+
+
+def test_the_pool_is_sized_for_what_one_device_holds(monkeypatch):
+    capacity = Capacity(batch=4, max_length=256, page_size=16, cache_dtype=jnp.float32)
+    monkeypatch.setattr(job, "HOST_CACHE_BYTES", 4 * 256 * (32 + 16) * 4)  # one head's keys, padded, and values
+    with on_mesh(model=4):
+        assert job.fit_memory(small_model(4, "model"), None, [Request([1])], capacity) == capacity
+    assert job.fit_memory(small_model(4), None, [Request([1])], capacity) == dataclasses.replace(capacity, pages=16)

@@ -1,0 +1,29 @@
+"""One of two processes with two CPU devices each: `python -m tests.sharding.one_of_two ADDRESS INDEX FOLDER`."""
+
+import dataclasses
+import json
+import sys
+
+import jax
+import jax.numpy as jnp
+
+import jaxattn
+from jaxattn import job
+
+PROMPTS = [[1, 2, 3], list(range(5, 25))]
+
+if __name__ == "__main__":
+    address, index, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+    if index == 1:
+        job.HOST_CACHE_BYTES = 1  # the processes have to agree on a pool, though their memory differs
+    with jax.set_mesh(jax.make_mesh((4,), ("model",))):
+        model = jaxattn.models.load(folder, jnp.float32, head_axis="model")
+        completions = jaxattn.generate(model, PROMPTS, max_new_tokens=6, cache_dtype=jnp.float32, end_tokens=())
+    print(json.dumps([dataclasses.asdict(completion) for completion in completions]))
