@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import json
 import os
 import sys
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from jaxattn.generate import generate
 from jaxattn.job import Completion
 from jaxattn.prompts import load_chat_template, read_prompts
 from jaxattn.step import Drafter, DraftModel, PromptLookup, Request
+from jaxattn.writer import Writer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLOAT_DTYPES = ["bfloat16", "float16", "float32"]
@@ -81,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--raw", action="store_true", help="continue the text as it is, with no chat template")
     command.add_argument("--json", action="store_true", help="write a line of JSON for each completion")
     command.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: %(default)s")
+    command.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
 
     group = command.add_argument_group("choosing tokens")
     for name, (kind, text) in SAMPLING.items():
@@ -115,11 +116,13 @@ def _check(args: argparse.Namespace) -> None:
     """Refuse what can be refused before a model is downloaded."""
     if args.prompt is not None and not args.prompt.strip():
         raise ValueError("the prompt is empty; give some text")
+    if "" in (args.stop or ()):
+        raise ValueError("--stop is empty; give some text")
     Request([0], **_given(args, "max_new_tokens", *SAMPLING))
     for name, count in _given(args, "samples", "beams", "draft_length", "max_batch", "pages").items():
         if count < 1:
             raise ValueError(f"{_flag(name)} is {count}, but must be at least 1")
-    if args.beams and (others := _given(args, *SAMPLING, "samples", "draft", "lookup", "pages")):
+    if args.beams and (others := _given(args, *SAMPLING, "samples", "stop", "draft", "lookup", "pages")):
         raise ValueError(f"--beams does not go with {_flag(next(iter(others)))}; leave one of them out")
     if args.draft_length and not (args.draft or args.lookup):
         raise ValueError("--draft-length needs a drafter; add --draft or --lookup")
@@ -131,12 +134,12 @@ def _generate(args: argparse.Namespace) -> None:
     _check(args)
     texts = read_prompts(args.file) if args.file else [args.prompt]
     tokenizer = models.load_tokenizer(args.model)
-    prompts = _encode(texts, tokenizer, args)
+    prompts, stop_sequences = _encode(texts, tokenizer, args), _encode_stops(args.stop or (), tokenizer)
     dtype = jnp.dtype(args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
     drafter = _drafter(args, tokenizer, dtype)
     model = models.load(args.model, dtype=dtype)
 
-    writer = _Writer(texts, tokenizer, samples=args.samples or 1, as_json=args.json)
+    writer = Writer(texts, tokenizer, samples=args.samples or 1, as_json=args.json, stops=args.stop or ())
     options = _given(args, "max_new_tokens", "cache_dtype", "max_batch", "pages", "samples", *SAMPLING)
     # A bar and text on one terminal would garble each other.
     options["progress"] = bool(args.beams) or not sys.stdout.isatty()
@@ -148,30 +151,47 @@ def _generate(args: argparse.Namespace) -> None:
             for index, completion in enumerate(completions):
                 writer.update(index, completion)
         else:
-            completions = generate(model, prompts, draft=drafter, on_update=writer.update, **options)
+            completions = generate(
+                model, prompts, draft=drafter, stop_sequences=stop_sequences, on_update=writer.update, **options
+            )
     finally:
         writer.close()
 
-    config = model.config
+    reasons, config = [writer.cut(completion).finish_reason for completion in completions], model.config
     cache = KVCache.create(
         pages=1, kv_heads=config.kv_heads, head_dim=config.head_dim, dtype=jnp.dtype(args.cache_dtype)
     )
     implementation = choose_implementation(jax.ShapeDtypeStruct((1, 1, config.q_heads, config.head_dim), dtype), cache)
-    print(_summary(completions, implementation, args.cache_dtype, has_drafts=drafter is not None), file=sys.stderr)
-    if failed := sum(completion.finish_reason == "nan" for completion in completions):
+    print(_summary(completions, reasons.count("length"), implementation, args), file=sys.stderr)
+    if failed := reasons.count("nan"):
         raise ValueError(f"the model gave NaN logits in {failed} of the completions; try --dtype float32")
 
 
 def _encode(texts: Sequence[str], tokenizer: Any, args: argparse.Namespace) -> list[list[int]]:
     for number, text in enumerate(texts, 1):
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise ValueError(f"prompt {number} is not valid Unicode; give it as UTF-8") from None
+        _check_unicode(text, f"prompt {number}")
     template = None if args.raw else load_chat_template(args.model)
     # A template writes the special tokens itself.
     encodings = tokenizer.encode_batch(list(map(template or str, texts)), add_special_tokens=template is None)
     return [list(encoding.ids) for encoding in encodings]
+
+
+def _encode_stops(stops: Sequence[str], tokenizer: Any) -> list[list[int]]:
+    """Each text's usual tokens, alone and after a space. They free a row early; the writer finds any other split."""
+    for stop in stops:
+        _check_unicode(stop, "--stop")
+    spellings = [
+        (stop, tokenizer.encode(text, add_special_tokens=False).ids) for stop in stops for text in (stop, " " + stop)
+    ]
+    # An encoding that loses some of the text, as an unknown token does, would stop at other texts too.
+    return [list(ids) for stop, ids in spellings if stop in tokenizer.decode(ids, skip_special_tokens=False)]
+
+
+def _check_unicode(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{name} is not valid Unicode; give it as UTF-8") from None
 
 
 def _drafter(args: argparse.Namespace, tokenizer: Any, dtype: jnp.dtype) -> Drafter | None:
@@ -185,54 +205,13 @@ def _drafter(args: argparse.Namespace, tokenizer: Any, dtype: jnp.dtype) -> Draf
     return DraftModel(models.load(args.draft, dtype=dtype), **length)
 
 
-def _summary(completions: Sequence[Completion], implementation: str, cache_dtype: str, *, has_drafts: bool) -> str:
+def _summary(completions: Sequence[Completion], cut: int, implementation: str, args: argparse.Namespace) -> str:
     tokens = sum(len(completion.tokens) for completion in completions)
     seconds = max(completion.seconds for completion in completions)
-    parts = [f"{implementation} attention on {jax.devices()[0].device_kind}", f"{cache_dtype} cache"]
-    if has_drafts:
+    parts = [f"{implementation} attention on {jax.devices()[0].device_kind}", f"{args.cache_dtype} cache"]
+    if args.draft or args.lookup:
         drafted, accepted = sum(c.drafted for c in completions), sum(c.accepted for c in completions)
         parts.append(f"{accepted} of {drafted} drafts accepted ({accepted / max(drafted, 1):.0%})")
-    if cut := sum(completion.finish_reason == "length" for completion in completions):
+    if cut:
         parts.append(f"{cut} of {len(completions)} cut off by --max-new-tokens")
     return f"[{', '.join(parts)}, {tokens} tokens at {tokens / seconds:.1f} tokens/s]"
-
-
-class _Writer:
-    """Writes completions in order, each as soon as those before it are done. A lone one is written as it grows."""
-
-    def __init__(self, prompts: Sequence[str], tokenizer: Any, *, samples: int, as_json: bool) -> None:
-        self.prompts, self.tokenizer, self.samples, self.as_json = prompts, tokenizer, samples, as_json
-        self.is_streaming = len(prompts) * samples == 1 and not as_json
-        self.streamed = 0  # Characters.
-        self.finished: dict[int, Completion] = {}
-        self.next = 0
-
-    def update(self, index: int, completion: Completion) -> None:
-        if self.is_streaming:
-            return self._stream(completion)
-        if completion.finish_reason:
-            self.finished[index] = completion
-        while self.next in self.finished:
-            self._write(self.next)
-            self.next += 1
-
-    def close(self) -> None:
-        """After an interruption, write what is finished but was waiting for its turn."""
-        for index in sorted(self.finished):
-            self._write(index)
-
-    def _stream(self, completion: Completion) -> None:
-        text = self.tokenizer.decode(completion.tokens)
-        # Hold back a character whose bytes have not all come.
-        text = text + "\n" if completion.finish_reason else text.rstrip("\N{REPLACEMENT CHARACTER}")
-        print(text[self.streamed :], end="", flush=True)
-        self.streamed = max(self.streamed, len(text))
-
-    def _write(self, index: int) -> None:
-        completion, (number, sample) = self.finished.pop(index), divmod(index, self.samples)
-        prompt, text = self.prompts[number], self.tokenizer.decode(completion.tokens)
-        if not self.as_json:
-            return print(f"> {prompt}\n{text}\n", flush=True)
-        record = {"index": number, "sample": sample, "prompt": prompt, "text": text}
-        record |= {name: getattr(completion, name) for name in ("finish_reason", "tokens", "logprobs")}
-        print(json.dumps(record, ensure_ascii=False), flush=True)

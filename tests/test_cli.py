@@ -7,6 +7,7 @@ import pytest
 from jaxattn import cli
 from jaxattn.job import Completion
 from jaxattn.prompts import load_chat_template, read_prompts
+from jaxattn.writer import Writer
 from tests.models.checkpoints import LLAMA, random_tensors, write_checkpoint
 from tests.step.fixtures import quick_compilation  # noqa: F401
 
@@ -83,16 +84,41 @@ def test_ctrl_c_keeps_the_finished_completions(run, tmp_path, monkeypatch):
     assert run("--file", file) == (130, "> w2\nw1\n\n", "\njaxattn: interrupted\n")
 
 
-def test_a_lone_completion_is_written_as_it_grows_and_in_whole_characters(capsys):
-    class Bytes:
-        def decode(self, tokens):
-            return bytes(tokens).decode(errors="replace")
+class Bytes:
+    def decode(self, tokens):
+        return bytes(tokens).decode(errors="replace")
 
-    writer, tokens, written = cli._Writer(["a prompt"], Bytes(), samples=1, as_json=False), list("a天b".encode()), []
-    for count in range(1, 6):
-        writer.update(0, Completion(tokens[:count], finish_reason="length" if count == 5 else None))
+
+@pytest.mark.parametrize(
+    ("text", "stops", "expected"),
+    [
+        ("a天b", [], ["a", "", "", "天", "b\n"]),
+        ("abacde", ["ac", "e"], ["", "a", "b", "\n", "", ""]),
+        ("abca", ["ac"], ["", "a", "b", "ca\n"]),
+        ("abcd", ["abcd", "bc"], ["", "", "a\n", ""]),
+    ],
+)
+def test_a_lone_completion_is_written_as_it_grows_in_whole_characters_and_up_to_a_stop(capsys, text, stops, expected):
+    writer, tokens, written = Writer(["a prompt"], Bytes(), stops=stops), list(text.encode()), []
+    for count in range(1, len(tokens) + 1):
+        writer.update(0, Completion(tokens[:count], finish_reason="length" if count == len(tokens) else None))
         written.append(capsys.readouterr().out)
-    assert written == ["a", "", "", "天", "b\n"]
+    assert written == expected
+
+
+def test_stop_ends_the_text_whether_or_not_it_is_a_whole_token(run):
+    whole = json.loads(run("w1 w2", "--json")[1])
+    words = whole["text"].split()
+    last = next(i for i, word in enumerate(words) if i > 1 and word[0] == "w" and word not in " ".join(words[:i]))
+    for stop, computed in (words[last], last + 1), (f"{words[last - 1][1:]} {words[last]}", 20):
+        _, out, err = run("w1 w2", "--json", "--stop", "never", "--stop", stop)
+        assert json.loads(out) == whole | {
+            "text": whole["text"].partition(stop)[0],
+            "finish_reason": "stop_sequence",
+            "tokens": whole["tokens"][: last + 1],
+            "logprobs": whole["logprobs"][: last + 1],
+        }
+        assert f"int8 cache, {computed} tokens" in err
 
 
 @pytest.mark.parametrize(
@@ -106,6 +132,9 @@ def test_a_lone_completion_is_written_as_it_grows_and_in_whole_characters(capsys
         (["w1", "--samples", "0"], "--samples is 0"),
         (["w1", "--samples", "2"], "add --temperature"),
         (["w1", "--beams", "2", "--lookup"], "--beams does not go with --lookup"),
+        (["w1", "--beams", "2", "--stop", "w2"], "--beams does not go with --stop"),
+        (["w1", "--stop", ""], "--stop is empty"),
+        (["w1", "--stop", "\udcff"], "--stop is not valid Unicode"),
         (["w1", "--draft-length", "2"], "add --draft or --lookup"),
         (["w1", "--lookup", "--draft-length", "99"], "length=99"),
         (["w1 " * 100, "--pages", "1"], "needs 2 pages of 64, but pages=1"),
