@@ -138,6 +138,7 @@ def _generate(args: argparse.Namespace) -> None:
     dtype = jnp.dtype(args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16"))
     drafter = _drafter(args, tokenizer, dtype)
     model = models.load(args.model, dtype=dtype)
+    _check_tokenizer(tokenizer, model.vocab_size, args.model)
 
     writer = Writer(texts, tokenizer, samples=args.samples or 1, as_json=args.json, stops=args.stop or ())
     options = _given(args, "max_new_tokens", "cache_dtype", "max_batch", "pages", "samples", *SAMPLING)
@@ -192,6 +193,15 @@ def _check_unicode(text: str, name: str) -> None:
         text.encode()
     except UnicodeEncodeError:
         raise ValueError(f"{name} is not valid Unicode; give it as UTF-8") from None
+
+
+def _check_tokenizer(tokenizer: Any, vocab_size: int, name: str) -> None:
+    """Embeddings are often padded and tokenizers often gain a few tokens, but a large gap means a mix-up of files."""
+    if abs((size := len(tokenizer.get_vocab())) - vocab_size) > max(1024, vocab_size // 10):
+        raise ValueError(
+            f"{name}: tokenizer.json has {size} tokens, but config.json gives vocab_size={vocab_size}; "
+            "use the model's own tokenizer.json"
+        )
 
 
 def _drafter(args: argparse.Namespace, tokenizer: Any, dtype: jnp.dtype) -> Drafter | None:

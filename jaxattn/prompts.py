@@ -9,6 +9,9 @@ from typing import Any, NoReturn
 from jaxattn.models import CheckpointError
 from jaxattn.models.files import Checkpoint, blaming, require
 
+# A prompt that no template has a reason to change.
+_PROBE = "probe7"
+
 
 def read_prompts(path: Path) -> list[str]:
     """The prompts of a UTF-8 file, one to a line, skipping blank lines.
@@ -52,7 +55,7 @@ def load_chat_template(name_or_folder: str) -> Callable[[str], str] | None:
             source = path.read_text(encoding="utf-8-sig")
     if isinstance(source, list):
         source = next((t.get("template") for t in source if isinstance(t, dict) and t.get("name") == "default"), None)
-    if not source:
+    if source is None:
         return None
 
     # A template is a program from the checkpoint's author, so it runs in a sandbox. The settings are transformers'.
@@ -70,7 +73,7 @@ def load_chat_template(name_or_folder: str) -> Callable[[str], str] | None:
         "strftime_now": datetime.datetime.now().strftime,
     }
 
-    def blame(error: Exception) -> CheckpointError:
+    def blame(error: Exception | str) -> CheckpointError:
         return CheckpointError(f"the chat template of {name_or_folder} failed: {error}; pass --raw to go without it")
 
     try:
@@ -84,6 +87,8 @@ def load_chat_template(name_or_folder: str) -> Callable[[str], str] | None:
         except Exception as error:
             raise blame(error) from error
 
+    if _PROBE not in render(_PROBE):
+        raise blame("it leaves the prompt out")
     return render
 
 

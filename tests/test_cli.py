@@ -1,7 +1,9 @@
 import json
 import re
 import shutil
+from unittest import mock
 
+import jax
 import pytest
 
 from jaxattn import cli
@@ -148,12 +150,41 @@ def test_a_users_error_is_one_line_and_a_failure(run, arguments, message):
     assert re.fullmatch(rf"jaxattn: error: .*{re.escape(message)}.*\n", err)
 
 
-@pytest.mark.parametrize("template", ["{{ messages.__class__.__name__ }}", "{{ messages.pop() }}", "{% if %}"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages[0].content }}{{ messages.__class__.__name__ }}",
+        "{{ messages[0].content }}{{ messages.pop() }}",
+        "{{ messages[0].content }}{{ raise_exception.__globals__.keys() }}",
+        "{{ messages[0].content }}{% include 'config.json' %}",
+        "{% if %}",
+        "assistant",
+        "",
+    ],
+)
 def test_a_template_that_is_broken_or_leaves_the_sandbox_is_refused(folder, tmp_path, template):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "chat_template.jinja").write_text(template)
     with pytest.raises(ValueError, match=r"chat template .* failed: .*--raw"):
         load_chat_template(str(tmp_path))("hello")
+
+
+def test_another_models_tokenizer_is_refused(run, folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {f"more{i}": i for i in range(len(WORDS), 2000)}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    status, out, err = run("w1", "--model", tmp_path)
+    assert (status, out) == (1, "")
+    assert "tokenizer.json has 2000 tokens, but config.json gives vocab_size=50" in err
+
+
+@pytest.mark.parametrize("error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9 GiB\nbuffers")])
+def test_running_out_of_memory_is_one_line_and_a_failure(run, monkeypatch, error):
+    monkeypatch.setattr(cli, "generate", mock.Mock(side_effect=error))
+    status, out, err = run("w1")
+    assert (status, out) == (1, "")
+    assert re.fullmatch(r"jaxattn: error: out of memory; lower --max-batch.*\n", err)
 
 
 def test_a_prompt_is_never_read_as_a_template(folder):

@@ -18,6 +18,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 _SHARED_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6}
+# Far beyond any real model. A mistyped count would otherwise be traced, layer by layer, before the weights refute it.
+_MAX_LAYERS = 1024
 
 
 def config_from_hf(published: Mapping[str, Any]) -> Config:
@@ -33,6 +35,8 @@ def config_from_hf(published: Mapping[str, Any]) -> Config:
     epsilon = settings["rms_norm_eps"]
     if type(epsilon) not in (int, float) or not epsilon >= 0:
         raise ValueError(f"rms_norm_eps={epsilon!r} must be a number, 0 or more")
+    if (layers := _count(settings, "num_hidden_layers")) > _MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers={layers} must be at most {_MAX_LAYERS}")
 
     features, q_heads = _count(settings, "hidden_size"), _count(settings, "num_attention_heads")
     attention_bias = family in ("llama", "qwen3") and _flag(settings, "attention_bias")
@@ -40,7 +44,7 @@ def config_from_hf(published: Mapping[str, Any]) -> Config:
         vocab_size=_count(settings, "vocab_size"),
         features=features,
         mlp_features=_count(settings, "intermediate_size"),
-        layers=_count(settings, "num_hidden_layers"),
+        layers=layers,
         q_heads=q_heads,
         kv_heads=_count(settings, "num_key_value_heads", if_null=q_heads),
         head_dim=_count(settings, "head_dim", if_null=features // q_heads),
@@ -60,9 +64,9 @@ def end_tokens_from_hf(settings: Mapping[str, Any]) -> tuple[int, ...]:
     """`eos_token_id`, which is published as null, one id or a list."""
     value = settings.get("eos_token_id")
     tokens = [] if value is None else value if isinstance(value, list) else [value]
-    if any(type(token) is not int for token in tokens):
+    if not all(map(_is_whole, tokens)):
         raise ValueError(f"eos_token_id={value!r} must be a token id or a list of them")
-    return tuple(tokens)
+    return tuple(map(int, tokens))
 
 
 def _windows(family: str, settings: Mapping[str, Any]) -> tuple[int | None, ...] | None:
@@ -88,9 +92,13 @@ def _count(settings: Mapping[str, Any], name: str, *, if_null: int | None = None
     value = if_null if settings.get(name) is None else settings[name]
     if value is None:
         raise ValueError(f"{name} is missing")
-    if type(value) not in (int, float) or not value.is_integer() or value < least:
+    if not _is_whole(value) or value < least:
         raise ValueError(f"{name}={value!r} must be a whole number, {least} or more")
     return int(value)
+
+
+def _is_whole(value: Any) -> bool:
+    return type(value) in (int, float) and value.is_integer()
 
 
 def _flag(settings: Mapping[str, Any], name: str) -> bool:

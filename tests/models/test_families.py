@@ -31,6 +31,12 @@ def test_an_absent_head_size_is_the_familys_default(family, head_dim):
     assert config.head_dim == config.rotary.head_dim == head_dim
 
 
+def test_whole_numbers_may_be_written_with_a_point():
+    clean = SIZES | {"model_type": "llama", "eos_token_id": 7}
+    pointed = {name: float(value) if isinstance(value, int) else value for name, value in clean.items()}
+    assert repr(config_from_hf(pointed)) == repr(config_from_hf(clean))
+
+
 def test_null_sizes_are_derived():
     config = config_from_hf(SIZES | {"model_type": "llama", "num_key_value_heads": None, "head_dim": None})
     assert (config.kv_heads, config.head_dim) == (4, 8)
@@ -46,6 +52,7 @@ def test_null_sizes_are_derived():
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "32"}, "hidden_size='32' must be a whole number"),
         ({"num_attention_heads": 0}, "num_attention_heads=0 must be a whole number, 1 or more"),
+        ({"num_hidden_layers": 3_000_000}, "num_hidden_layers=3000000 must be at most 1024"),
         ({"rms_norm_eps": None}, "rms_norm_eps=None must be a number"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings='false' must be true or false"),
         ({"eos_token_id": "</s>"}, "eos_token_id='</s>' must be a token id"),
