@@ -89,6 +89,11 @@ def iota(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
+def signed(x: jax.Array) -> jax.Array:
+    """An int32 `x` that compares as one. Mosaic (JAX 0.11.2 to 0.12.1) makes `where(vector, scalar, y)` unsigned."""
+    return x.astype(jnp.uint32).astype(jnp.int32)
+
+
 def split(x: jax.Array, pieces: int, axis: int) -> list[jax.Array]:
     """`jnp.split`, which kernels lack."""
     size = x.shape[axis] // pieces

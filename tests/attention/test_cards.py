@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn import KVCache, gpu, hopper
 from jaxattn.attention import implementations
+from jaxattn.attention.scoring import Scoring
 from tests.attention.test_lowering import EVERY_OPTION, lowered_layers
 
 # The compute capability, and the most shared memory of a block in kB.
@@ -88,6 +89,22 @@ def test_the_mma_kernel_lowers_and_only_hopper_appends_with_a_kernel(card, case)
     with as_if_on(card):
         lowered = lowered_layers(implementation="mosaic_mma", **case)
     assert lowered.count("@mosaic_gpu_v2") == (3 if card == "H100" else 2)
+
+
+@pytest.mark.parametrize("kernel", ["mosaic_mma"])
+def test_the_positions_of_small_pages_stay_signed(kernel, monkeypatch):
+    """Only the lowering can lose an integer's sign, so the interpreter would not show it."""
+    visible, signs = Scoring.visible, []
+
+    def noting_sign(self, query, key):
+        if key.ndim == 2:  # XLA's path has more axes
+            plgpu.inline_mgpu(arg_types=[gpu.WGMMA])(lambda context, x: signs.append(x.is_signed))(key)
+        return visible(self, query, key)
+
+    monkeypatch.setattr(Scoring, "visible", noting_sign)
+    with as_if_on("H100"):
+        lowered_layers(implementation=kernel, head_dim=40, page_size=32, sliding_window=77)
+    assert signs == [True]
 
 
 def implementation_on(card, name=None, dtype=jnp.int8):

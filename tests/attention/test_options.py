@@ -58,6 +58,11 @@ def test_window_counts_the_query_and_skips_nan_before_it(implementation, window,
     assert float(out[0, 0, 0, 0]) == want
 
 
+def test_small_pages_under_a_window_longer_than_the_row(implementation):
+    """The window's start and a padding query's position are negative, and a GPU must compare them as such."""
+    Problem.random([40, 150], [1, 2], q_len=2, page_size=16, sliding_window=100).check(implementation)
+
+
 def test_window_counts_the_sink_tokens(implementation):
     problem = Problem.probe([9], sliding_window=6, num_sink_tokens=2, q_dtype=jnp.float32, dtype=jnp.bfloat16)
     np.testing.assert_allclose(problem.run(implementation)[0], np.mean([1, 2, 6, 7, 8, 9]), rtol=1e-5)
