@@ -48,10 +48,13 @@ class Operands(NamedTuple):
 
 
 class Scratch(NamedTuple):
+    """What the tensor cores can read in the ring gets no second buffer, or two workers would not fit."""
+
     ring: Ring
     q_smem: Ref
-    k_smem: Ref | None  # the widened keys; 16-bit ones stay in the ring
-    v_smem: Ref  # [channels, TILE]
+    k_smem: Ref | None  # widened keys
+    v_smem: Ref | None  # [channels, TILE]: values that are widened, or joined from several strips
+    signs_smem: Ref | None
 
 
 class Sums(NamedTuple):
@@ -75,7 +78,8 @@ def attend_blocks(
         ring=Ring.declare(cache, channels),
         q_smem=hopper.operand((width, key_width), dtype),
         k_smem=None if dtype == cache.dtype else hopper.operand((TILE, key_width), dtype),
-        v_smem=hopper.operand((channels, TILE), dtype),
+        v_smem=None if dtype == cache.dtype and cache._strip == TILE else hopper.operand((channels, TILE), dtype),
+        signs_smem=None if operands.signs is None else hopper.operand((PIECE, PIECE), dtype),
     )
     out_type = (
         jax.ShapeDtypeStruct((blocks, width, q_heads, channels), out_dtype),
@@ -118,21 +122,24 @@ class _Worker:
     def visit(self, step: jax.Array, carry: tuple[jax.Array, Sums]) -> tuple[jax.Array, Sums]:
         (out, sums), smem, stage = carry, self.smem, lax.rem(step, STAGES)
         tile = self.tile(step)
+        is_clear = self.is_clear(tile)
+        k = smem.ring.k_smem.at[stage] if smem.k_smem is None else smem.k_smem
+        v = smem.ring.v_smem.at[stage, 0] if smem.v_smem is None else smem.v_smem
 
         def score(dots: Ref) -> jax.Array:
-            k = smem.ring.k_smem.at[stage] if smem.k_smem is None else smem.k_smem
             plgpu.wgmma(dots, smem.q_smem, k.transpose((1, 0)))
-            self.stage_v(tile, stage)
+            # Values in the ring are rewritten only where they may have unused slots to clear.
+            pl.when(smem.v_smem is not None or ~is_clear)(lambda: self.stage_v(tile, stage, v))
             return dots[...]
 
         dots = pl.run_scoped(score, plgpu.ACC(self.shape, jnp.float32))
         plain, general = (functools.partial(self.weigh, dots, sums, tile, stage, is_plain=x) for x in (True, False))
         # Nearly every tile of a long prompt needs no mask, which would double the softmax's instructions.
         is_bent = any(x is not None for x in (self.scoring.logits_soft_cap, self.gmem.slopes, self.gmem.bias))
-        weights, decay, sums = general() if is_bent else lax.cond(self.is_clear(tile), plain, general)
+        weights, decay, sums = general() if is_bent else lax.cond(is_clear, plain, general)
 
         def accumulate(out: Ref) -> None:
-            plgpu.wgmma(out, weights, smem.v_smem.transpose((1, 0)))
+            plgpu.wgmma(out, weights, v.transpose((1, 0)))
             pl.when(step + 1 < self.steps)(lambda: self.stage_k(lax.rem(step + 1, STAGES)))
             # The fence in `stage_k` also orders the reads of this stage before its next copy.
             pl.when(step + STAGES < self.steps)(lambda: self.tiles.fetch(self.tile(step + STAGES), stage))
@@ -165,14 +172,13 @@ class _Worker:
         if is_scaled:  # loaded only now, as registers are short
             v_scale = self.tiles.scales(stage, self.shape, 1)[1]
             weights *= v_scale if is_plain else jnp.where(key == NOWHERE, 0.0, v_scale)
-        return weights.astype(self.smem.v_smem.dtype), decay, sums
+        return weights.astype(self.smem.q_smem.dtype), decay, sums
 
     def stage_q(self) -> None:
         """Leaves the queries in `q_smem`, in the basis of the stored keys."""
         gmem, smem, dtype = self.gmem, self.smem, self.smem.q_smem.dtype
         q = load(gmem.q.at[pl.ds(gmem.first_token[self.block], self.width), self.head], WGMMA).astype(jnp.float32)
-        if gmem.signs is not None:
-            signs_smem = smem.v_smem.at[pl.ds(0, PIECE)]  # not needed for values yet
+        if (signs_smem := smem.signs_smem) is not None:
             signs_smem[...] = load(gmem.signs, WGMMA)
             plgpu.commit_smem()
 
@@ -198,9 +204,9 @@ class _Worker:
             )
         plgpu.commit_smem()
 
-    def stage_v(self, tile: Tile, stage: jax.Array) -> None:
+    def stage_v(self, tile: Tile, stage: jax.Array, v_smem: Ref) -> None:
         v = self.tiles.load_values(tile, stage, _byte_layout(self.smem.ring.v_smem.shape[-1]))
-        self.smem.v_smem[...] = _widened(jnp.concatenate(gpu.split(v, self.cache._fold, axis=1)))
+        v_smem[...] = _widened(jnp.concatenate(gpu.split(v, self.cache._fold, axis=1)))
         plgpu.commit_smem()
 
     def per_query(self, ref: Ref) -> jax.Array:
