@@ -91,7 +91,7 @@ def test_the_mma_kernel_lowers_and_only_hopper_appends_with_a_kernel(card, case)
     assert lowered.count("@mosaic_gpu_v2") == (3 if card == "H100" else 2)
 
 
-@pytest.mark.parametrize("kernel", ["mosaic_mma"])
+@pytest.mark.parametrize("kernel", ["mosaic", "mosaic_mma"])
 def test_the_positions_of_small_pages_stay_signed(kernel, monkeypatch):
     """Only the lowering can lose an integer's sign, so the interpreter would not show it."""
     visible, signs = Scoring.visible, []

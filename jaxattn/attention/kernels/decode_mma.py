@@ -112,7 +112,6 @@ class MmaWorker(Worker):
 
     def visit(self, run: Run, i: jax.Array, softmax: Softmax, ahead: Ahead) -> tuple[Softmax, Ahead]:
         keys = self.keys(run, ahead.tile)
-        keys = keys._replace(in_tree=gpu.signed(keys.in_tree))
         self.unload(ahead.tile, *ahead.data)
         further = self.look_past(ahead.following, ahead.cursor)
         data = self.fetch(ahead.following, run.first_step + i + 1 < self.plan.steps)

@@ -101,7 +101,7 @@ class TileMap:
         # The slots of a missing page count as past the end.
         starts = [jnp.where(self.cache._has_page(page), tile.first_slot, plan.end) for page in tile.pages]
         slot = _by_strip(starts, shape, axis, layout) + gpu.iota(shape, axis, layout)
-        return Span(plan.start, plan.end, plan.dropped).positions(slot, self.scoring, self.cache.page_size)
+        return gpu.signed(Span(plan.start, plan.end, plan.dropped).positions(slot, self.scoring, self.cache.page_size))
 
     def load_scales(self, scales_smem: Ref, shape: tuple[int, int], axis: int) -> tuple[jax.Array, jax.Array]:
         """The key scale and value scale of the tile's tokens, along `axis`."""
