@@ -22,11 +22,21 @@ def cos_sin(
     """`cos` and `sin` of int32 `positions` times float32 `frequencies`, broadcast together, to within 1e-6."""
     whole, fraction = _fixed_point(frequencies / math.tau)
     positions, whole, fraction = jnp.broadcast_arrays(positions, whole, fraction)
-    turns = (positions * whole + jax.lax.mulhi(positions, fraction)).astype(jnp.float32) / _TURN
+    turns = (positions * whole + _mulhi(positions, fraction)).astype(jnp.float32) / _TURN
     # Half the angle needs shorter polynomials. Both carry a factor of √2, for the double-angle formulas.
     half_sin = turns * _even_polynomial(lambda t: math.sqrt(2) * np.sin(np.pi * t) / t, turns)
     half_cos = _even_polynomial(lambda t: math.sqrt(2) * np.cos(np.pi * t), turns)
     return 1 - half_sin * half_sin, half_sin * half_cos
+
+
+def _mulhi(a: Int[Array, "..."], b: Int[Array, "..."]) -> Int[Array, "..."]:
+    """The high 32 bits of a product. JAX 0.11.2 cannot compile `lax.mulhi` for several devices."""
+    if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
+        return jax.lax.mulhi(a, b)
+    (a_high, a_low), (b_high, b_low) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    first = a_high * b_low + ((a_low * b_low) >> 16 & 0xFFFF)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)
 
 
 def _fixed_point(turns: Float[Array, "..."]) -> tuple[Int[Array, "..."], Int[Array, "..."]]:

@@ -8,16 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
-import pytest
 from scipy.special import log_softmax
 
 from tests.models.checkpoints import LLAMA, random_tensors, reference_logits, write_checkpoint
 from tests.sharding.one_of_two import PROMPTS
 
 HERE = Path(__file__).parent
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="JAX 0.11.2 cannot partition apply_rotary")
 
 
 @contextlib.contextmanager
