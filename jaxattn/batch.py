@@ -23,6 +23,8 @@ class Batch:
             default is a token's index in its sequence, or under `tree_mask` the index that its depth gives it.
         tree_mask: Which new tokens each new token sees.
         dropped_pages: Pages cut out of each row's table, after its sink pages, because they left the window.
+        prompt_lengths: Each row's prompt. With these, a length-dependent rotary variant turns a token as if the prompt
+            had come in one call and each later token in its own, however they do come.
         share_prefix: Read the pages that all rows begin with once for the whole batch. Static.
     """
 
@@ -32,6 +34,7 @@ class Batch:
     positions: Int[Array, "..."] | None = None
     tree_mask: Bool[Array, "batch q_len q_len"] | None = None
     dropped_pages: Int[Array, " batch"] | None = None
+    prompt_lengths: Int[Array, " batch"] | None = None
     share_prefix: bool = dataclasses.field(default=False, metadata={"static": True})
 
 

@@ -216,7 +216,7 @@ class DecoderAttention(nnx.Module):
 
         Args:
             seq_len: The length, for all rows or for each, from which a length-dependent rotary variant takes its
-                frequencies. The default is `batch.lengths`. A fixed one keeps old keys consistent with new ones.
+                frequencies. The default comes from `batch`. A fixed one keeps old keys consistent with new ones.
             k_scale, v_scale: As for `append_kv`. `k_scale` needs an unconditioned cache, from `KVCache.create`.
             bias, batch_invariant, implementation: As for `paged_attention`.
         """
@@ -226,7 +226,9 @@ class DecoderAttention(nnx.Module):
         batch = checked_rows(batch, shape)
         cache._split.check_batch(batch, is_packed=len(shape) == 1)
         counts = new_token_counts(batch, shape)
-        places = token_positions(shape, batch.lengths, counts, batch.positions, seq_len, batch.tree_mask, row_axis)
+        places = token_positions(
+            shape, batch.lengths, counts, batch.positions, seq_len, batch.tree_mask, row_axis, batch.prompt_lengths
+        )
         q, k, v = self.project(mesh.place(x, P(row_axis)) if row_axis else x, *places)
         rows = (batch.page_table, batch.lengths, batch.q_lengths)
         with jax.named_scope("append"):

@@ -22,7 +22,8 @@ def checked_rows(batch: Batch, shape: tuple[int, ...]) -> Batch:
             "x is packed, [tokens, features], which needs batch.q_lengths; for one token per row pass x[:, None]"
         )
     rows = (batch.page_table, batch.lengths, batch.q_lengths, batch.dropped_pages, batch.tree_mask)
-    return dataclasses.replace(checked_batch("x", jnp.empty((*shape, 0, 0)), *rows), positions=batch.positions)
+    checked = checked_batch("x", jnp.empty((*shape, 0, 0)), *rows)
+    return dataclasses.replace(checked, positions=batch.positions, prompt_lengths=batch.prompt_lengths)
 
 
 @jax.jit(static_argnames=("shape", "row_axis"))
@@ -34,9 +35,12 @@ def token_positions(
     seq_len: Array | None,
     tree_mask: Array | None = None,
     row_axis: mesh.Axis = None,
+    prompt_lengths: Array | None = None,
 ) -> tuple[Array, Array]:
     """The rotary position and `seq_len` of each token, for rows of `lengths` tokens whose last `counts` are new."""
-    seq_len = lengths if seq_len is None else seq_len
+    grows_by_token = seq_len is None and prompt_lengths is not None
+    if seq_len is None:
+        seq_len = lengths if prompt_lengths is None else as_indices("prompt_lengths", prompt_lengths, batch=len(counts))
     is_shared = jnp.ndim(seq_len) == 0
 
     def of_own_rows(lengths: Array, counts: Array, seq_len: Array, tree_mask: Array | None) -> tuple[Array, Array]:
@@ -49,4 +53,6 @@ def token_positions(
     per_row = lengths if is_shared else as_indices("seq_len", seq_len, batch=len(lengths))
     rows = P(row_axis)
     indices, per_token = mesh.per_device(of_own_rows, (rows,) * 4, rows)(lengths, counts, per_row, tree_mask)
+    if grows_by_token:
+        per_token = jnp.maximum(per_token, indices + 1)
     return indices if positions is None else positions, seq_len if is_shared else per_token

@@ -84,7 +84,7 @@ def schedule(state: State, *, width: int, prefill: bool) -> tuple[State, Feed]:
     rows, pools = assign_pages(state.rows, state.pools, state.capacity)
     counts = assign_tokens(rows, pools, each=width, shared=shared)
     shape = (batch * width + shared,) if prefill else (batch, width)
-    return state.replace(rows=rows, pools=pools), Feed(pools, rows.cached, counts, shape)
+    return state.replace(rows=rows, pools=pools), Feed(pools, rows.cached, counts, shape, rows.prompt_length)
 
 
 def has_prefill(state: State) -> Bool[Array, ""]:

@@ -131,7 +131,7 @@ class DraftModel(_Chain):
 
     def propose(self, memory: Memory, rows: Rows, pools: Pools, counts: Array) -> tuple[Array, Memory]:
         def predict(caches: list[KVCache], tokens: Array, i: Array) -> tuple[list[KVCache], Array]:
-            feed = Feed(pools, rows.cached + i, (i < counts).astype(jnp.int32), (len(counts), 1))
+            feed = Feed(pools, rows.cached + i, (i < counts).astype(jnp.int32), (len(counts), 1), rows.prompt_length)
             hidden, caches = feed.run(self.model, tokens, caches)
             return caches, self.model.logits(hidden[:, 0])
 
@@ -179,7 +179,7 @@ class DraftHead(_Chain):
     def propose(self, memory: Memory, rows: Rows, pools: Pools, counts: Array) -> tuple[Array, Memory]:
         def predict(memory: Memory, tokens: Array, i: Array) -> tuple[Memory, Array]:
             is_fed = (i > 0) & (i < counts)
-            feed = Feed(pools, rows.cached + i - 1, is_fed.astype(jnp.int32), (len(counts), 1))
+            feed = Feed(pools, rows.cached + i - 1, is_fed.astype(jnp.int32), (len(counts), 1), rows.prompt_length)
             hidden, caches = self._extend(feed, tokens, memory.notes, memory.caches)
             hidden = jnp.where(i > 0, hidden, memory.notes)
             return Memory(caches, hidden), self.head.logits(hidden[:, 0])

@@ -51,6 +51,7 @@ class Feed(NamedTuple):
     start: Int[Array, " batch"]
     counts: Int[Array, " batch"]
     shape: tuple[int, ...]
+    prompt_lengths: Int[Array, " batch"]
 
     def gather(self, tokens: Int[Array, "batch max_length"]) -> Int[Array, "*tokens"]:
         """The fed tokens, out of each row's tokens by position. Padding is token 0."""
@@ -60,7 +61,10 @@ class Feed(NamedTuple):
     def batches(self, windows: Sequence[int | None]) -> list[Batch]:
         """A batch for each layer. Rows with nothing to feed have length 0, so that their pages are not read."""
         lengths = jnp.where(self.counts > 0, self.start + self.counts, 0)
-        by_window = {pool.window: Batch(pool.page_table, lengths, self.counts) for pool in self.pools}
+        by_window = {
+            pool.window: Batch(pool.page_table, lengths, self.counts, prompt_lengths=self.prompt_lengths)
+            for pool in self.pools
+        }
         return [by_window[window] for window in windows]
 
     def select(

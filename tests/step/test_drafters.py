@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxattn import models
+from jaxattn import Batch, models
 from jaxattn.generate import generate
 from jaxattn.nn import DecoderAttention
-from jaxattn.step import Capacity, DraftHead, DraftModel, PromptLookup, Relaxed, Request
+from jaxattn.rotary import DynamicNTK, Rotary
+from jaxattn.step import Capacity, DraftHead, DraftModel, PromptLookup, Relaxed, Request, State, step
 from jaxattn.step.rows import pack_rows
 from tests.step.chi_squared import p_value
 from tests.step.fixtures import expect_preemption, quick_compilation  # noqa: F401
@@ -93,6 +94,36 @@ def test_only_exact_verification_keeps_the_models_distribution(relaxed, is_exact
     p = p_value([observed[text] for text in every], [draws * probability(text) for text in every])
     assert acceptance(completions) > 0.1
     assert p > 0.01 if is_exact else p < 1e-9
+
+
+def test_chunks_drafts_and_preemption_do_not_change_a_rotation_that_depends_on_the_length():
+    rotary = Rotary(head_dim=8, base=10, variant=DynamicNTK(factor=8, trained_length=4))
+    sizes = {"vocab_size": 3, "features": 8, "mlp_features": 8, "layers": 1, "q_heads": 1, "kv_heads": 1, "head_dim": 8}
+    model = models.Decoder(models.Config(rotary=rotary, **sizes), dtype=jnp.float32, rngs=nnx.Rngs(0))
+    prompt, drafter = [0, 1, 2, 2, 1, 0, 0, 2, 1], PromptLookup(length=2)
+    capacity = Capacity(batch=1, max_length=32, page_size=32, cache_dtype=jnp.float32, prefill_tokens=1)
+    state = State.create(model, capacity, drafter).admit({0: Request(prompt, max_new_tokens=12, temperature=1.0)})
+    text, logprobs, accepted = prompt[:], [], 0
+    for turn in range(20):
+        state, emitted = jax.device_get(jax.jit(step)(model, state, drafter))
+        text += emitted.tokens[emitted.tokens >= 0].tolist()
+        logprobs += emitted.logprobs[emitted.tokens >= 0].tolist()
+        accepted += emitted.accepted[0]
+        state = jax.jit(State.preempt)(state, np.array([turn == 5]))
+    assert len(logprobs) == 12
+    assert accepted > 0
+
+    @jax.jit
+    def extend(caches, tokens, length, count):
+        hidden, caches = model.extend(tokens[None], caches, [Batch(np.int32([[0]]), length[None], count[None])])
+        return caches, model.logits(hidden[0, count - 1])
+
+    # The whole prompt in one call, and then one token in each.
+    caches, start = jax.jit(lambda: model.init_caches(pages=1, page_size=32, dtype=jnp.float32))(), 0
+    for stop, logprob in enumerate(logprobs, len(prompt)):
+        caches, logits = extend(caches, np.resize(text[start:stop], len(prompt)), stop, stop - start)
+        assert logprob == pytest.approx(log_softmax(np.float64(logits))[text[stop]], abs=1e-5)
+        start = stop
 
 
 def test_lookup_copies_after_the_longest_and_then_the_latest_match():

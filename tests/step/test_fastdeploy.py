@@ -24,7 +24,7 @@ def ints(*values):
 @jax.jit
 def select(start, counts, positions):
     """The packed indices of each row's tokens at `positions`."""
-    return Feed((), start, counts, (8,)).select(jax.numpy.arange(8), positions)
+    return Feed((), start, counts, (8,), start).select(jax.numpy.arange(8), positions)
 
 
 def test_the_table_has_every_op_and_a_test_for_each():
