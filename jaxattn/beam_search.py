@@ -11,7 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxattn.job import MAX_BATCH, Completion, Flat, batch_for, compile_both, fit_capacity, make_requests, progress_bar
+from jaxattn.job import (
+    MAX_BATCH,
+    Completion,
+    Flat,
+    batch_for,
+    compile_both,
+    fit_capacity,
+    make_requests,
+    progress_bar,
+    set_up,
+)
 from jaxattn.step import Model, Request, State
 from jaxattn.step.beams import Extensions, beam_step
 from jaxattn.step.decode import has_prefill
@@ -49,7 +59,8 @@ def beam_search(
     capacity = fit_capacity(
         model, None, requests, batch=slots * beams, pages=None, page_size=page_size, cache_dtype=cache_dtype
     )
-    weights, state = Flat(*jax.tree.flatten(model)), State.create(model, capacity)
+    model, _, state = set_up(model, None, capacity)
+    weights = Flat(*jax.tree.flatten(model))
     searches = [_Search(request, beams, length_penalty) for request in requests]
     queue, totals = iter(searches), np.zeros((slots, beams), np.float32)
     running: dict[int, _Search] = {}

@@ -17,6 +17,7 @@ from jaxattn.beam_search import beam_search
 from jaxattn.cache import KVCache
 from jaxattn.generate import generate
 from jaxattn.job import Completion
+from jaxattn.memory import is_out_of_memory
 from jaxattn.prompts import load_chat_template, read_prompts
 from jaxattn.step import Drafter, DraftModel, PromptLookup, Request
 from jaxattn.writer import Writer
@@ -52,9 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, NotImplementedError, ModuleNotFoundError) as error:
         return _fail(str(error))
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and not any(
-            s in str(error) for s in ("RESOURCE_EXHAUSTED", "Out of memory")
-        ):
+        if not is_out_of_memory(error):
             raise
         return _fail("out of memory; lower --max-batch, --pages or --max-new-tokens, or use a smaller model")
     return 0

@@ -20,6 +20,7 @@ from jaxattn.job import (
     fit_memory,
     make_requests,
     progress_bar,
+    set_up,
 )
 from jaxattn.step import Capacity, Drafter, DraftModel, Emitted, Model, Relaxed, Request, State, Status, run_steps
 from jaxattn.step.decode import has_prefill
@@ -132,8 +133,8 @@ class _Loop:
         requests: Sequence[Request],
         completions: Sequence[Completion],
     ) -> None:
+        model, drafter, self.state = set_up(model, drafter, capacity)
         self.weights = Flat(*jax.tree.flatten((model, drafter, relaxed)))
-        self.state = State.create(model, capacity, drafter)
         self.requests, self.completions = requests, completions
         self.batch, self.samples = capacity.batch, len(completions) // len(requests)
         # Completions wait in groups: as many samples of one prompt as the batch can hold.

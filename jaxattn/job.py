@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from jaxattn import mesh
+from jaxattn.memory import memory_bytes
 from jaxattn.step import Capacity, Drafter, Model, Request, State
 from jaxattn.step.request import is_sequence
 
@@ -103,7 +104,7 @@ def fit_capacity(
         max_banned=_power_of_two(max(Capacity.max_banned, *(len(request.banned_tokens) for request in requests))),
         max_stop=_power_of_two(max(Capacity.max_stop, *(request.max_stop for request in requests))),
     )
-    windows = {*model.windows, *(drafter.windows if drafter else ())}
+    windows = _windows(model, drafter)
     for index, request in enumerate(requests):
         with _naming(index):
             capacity.check(request, windows)
@@ -112,16 +113,30 @@ def fit_capacity(
 
 def fit_memory(model: Model, drafter: Drafter | None, requests: Sequence[Request], capacity: Capacity) -> Capacity:
     """The capacity with its pool halved until the caches fit each device, but never too small for a request."""
-    state = State.create.eval_shape(model, capacity, drafter)
-    size = sum(cache._bytes_per_device for cache in (*state.caches, *state.memory.caches))
-    size += sum(mesh.part_bytes(x, P()) for x in jax.tree.leaves(state.memory.notes))
+    size = _cache_bytes(model, drafter, capacity)
     room = mesh.least_over_devices(_room_for_caches)  # processes that chose different sizes would hang
     if size <= room:
         return capacity
-    windows = set(state.windows)
+    windows = _windows(model, drafter)
     least = max(capacity.pages_needed(request, window) for request in requests for window in windows)
     most = max(map(capacity.pool_pages, windows))
     return dataclasses.replace(capacity, pages=max(least, most // _power_of_two(math.ceil(size / room))))
+
+
+def set_up(model: Model, drafter: Drafter | None, capacity: Capacity) -> tuple[Model, Drafter | None, State]:
+    """The models, placed for the job, and an empty state."""
+    size, limit = _cache_bytes(model, drafter, capacity), mesh.least_over_devices(memory_bytes)
+    if size > limit:
+        raise ValueError(
+            f"the caches would take {size / 2**30:.1f} GiB, and the device has {limit / 2**30:.1f} GiB; "
+            "lower pages, max_batch or max_new_tokens"
+        )
+    if not mesh.axes():
+        # Restored weights are committed to their device and fresh ones are not, and `jit` compiles for each kind.
+        model, drafter = jax.tree.map(
+            lambda x: jax.device_put(x, x.sharding) if isinstance(x, jax.Array) else x, (model, drafter)
+        )
+    return model, drafter, State.create(model, capacity, drafter)
 
 
 def batch_for(rows: int, max_batch: int | None) -> int:
@@ -139,6 +154,17 @@ def compile_both(visit: Any, *arguments: Any) -> None:
 def progress_bar(total: int, *, show: bool) -> tqdm:
     """Counts finished completions. It appears only on a terminal, and only after a few seconds."""
     return tqdm(total=total, unit="completion", delay=3, leave=False, miniters=0, disable=None if show else True)
+
+
+def _windows(model: Model, drafter: Drafter | None) -> set[int | None]:
+    return {*model.windows, *(drafter.windows if drafter else ())}
+
+
+def _cache_bytes(model: Model, drafter: Drafter | None, capacity: Capacity) -> int:
+    """On each device."""
+    state = State.create.eval_shape(model, capacity, drafter)
+    size = sum(cache._bytes_per_device for cache in (*state.caches, *state.memory.caches))
+    return size + sum(mesh.part_bytes(x, P()) for x in jax.tree.leaves(state.memory.notes))
 
 
 def _room_for_caches(device: Any) -> float:

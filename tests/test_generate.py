@@ -102,6 +102,12 @@ def test_the_default_pool_shrinks_to_the_memory_but_still_holds_each_request(mon
     assert job.fit_memory(TOY, None, requests, capacity).pages == 21
 
 
+def test_caches_larger_than_the_device_are_refused(monkeypatch):
+    monkeypatch.setattr(job, "memory_bytes", lambda device: 100)
+    with pytest.raises(ValueError, match=r"the caches would take .* GiB; lower pages"):
+        generate(TOY, [[1]], pages=64)
+
+
 def test_options_take_one_value_or_one_for_each_prompt():
     toy, prompts = Toy(TOY.table, end_tokens=(9,)), [[1], np.array([2, 3])]
     shared = job.make_requests(toy, prompts, {"seed": 1, "banned_tokens": [4, 5], "stop_sequences": [[6], [7, 8]]})

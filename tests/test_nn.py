@@ -189,6 +189,17 @@ def test_a_tree_node_is_its_path_from_the_root(is_packed):
         np.testing.assert_allclose(outputs, expected[: counts[row]], atol=ATOL)
 
 
+def test_rows_on_one_prompts_pages_may_share_its_reading():
+    layer, x = make_layer(rotary=PLAIN), random_tokens(2, 9)
+    x[1, :8], table = x[0, :8], np.int32([[4, 0, 7], [4, 0, 5]])
+    _, cache = layer.extend(x[:1, :8], make_cache(layer), Batch(table[:1], np.int32([8])))
+    batch = Batch(table, np.int32([9, 9]), share_prefix=True)
+    y, _ = layer.extend(x[:, 8:], cache, batch)
+    np.testing.assert_allclose(y, [reference(layer, row)[8:] for row in x], atol=ATOL)
+    with pytest.raises(ValueError, match="share_prefix=True cannot be combined with batch_invariant"):
+        layer.extend(x[:, 8:], cache, batch, batch_invariant=True)
+
+
 def test_a_window_decodes_for_ever_in_two_pages():
     layer, x = make_layer(rotary=PLAIN, options=AttentionOptions(sliding_window=5)), random_tokens(1, 30)
     cache, outputs = make_cache(layer), []

@@ -16,7 +16,7 @@ from jaxattn.packing import unpack
 
 
 def alibi_slopes(q_heads: int) -> tuple[float, ...]:
-    """The slopes of Press et al. (2022). With sharded heads, build them for all the heads and slice."""
+    """The slopes of Press et al. (2022)."""
     check_count("q_heads", q_heads)
     n = 2 ** (int(q_heads).bit_length() - 1)
     steps = [*range(2, 2 * n + 1, 2), *range(1, 2 * (q_heads - n), 2)]

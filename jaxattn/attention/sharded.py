@@ -1,5 +1,6 @@
 """Attention on a mesh: each device attends with its own heads and rows to its own pages."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -55,7 +56,8 @@ def attend_on_mesh(
 
     heads, per_head = split.heads_spec(q), P(split.head_axis)
     bias_spec = _unless_broadcast(bias, split.row_axis, split.head_axis, None, split.sequence_axis)
-    specs = heads, cache._specs, split.batch_spec, per_head, per_head, bias_spec
+    batch_spec = dataclasses.replace(split.batch_spec, share_prefix=batch.share_prefix)
+    specs = heads, cache._specs, batch_spec, per_head, per_head, bias_spec
     return mesh.per_device(on_device, specs, (heads, heads))(q, cache._as_stored, batch, sink_logits, slopes, bias)
 
 

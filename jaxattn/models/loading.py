@@ -11,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxattn import mesh
+from jaxattn.memory import is_out_of_memory, memory_bytes
 from jaxattn.models.config import Config
 from jaxattn.models.decoder import Decoder, weight_dtype
 from jaxattn.models.families import config_from_hf, end_tokens_from_hf
@@ -41,12 +42,12 @@ def load(
     size_bytes = bytes_per_device(model)
     too_large = f"{checkpoint.name} does not fit in memory: its weights take {size_bytes / 2**30:.1f} GiB in {dtype}"
     too_large += " on each device" if mesh.axes() else ""
-    if size_bytes > (limit_bytes := mesh.least_over_devices(_memory_bytes)):
+    if size_bytes > (limit_bytes := mesh.least_over_devices(memory_bytes)):
         raise CheckpointError(f"{too_large}, and the device has {limit_bytes / 2**30:.1f} GiB")
     try:
         fill(model, checkpoint.weight_files(), checkpoint.name)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        if is_out_of_memory(error):
             raise CheckpointError(f"{too_large}, which is more than is free") from error
         raise
     return model
@@ -75,10 +76,3 @@ def _read_config(checkpoint: Checkpoint) -> Config:
     # An id outside the vocabulary, such as -1 for none, is never generated.
     end_tokens = tuple(token for token in dict.fromkeys(end_tokens) if 0 <= token < config.vocab_size)
     return dataclasses.replace(config, end_tokens=end_tokens)
-
-
-def _memory_bytes(device: Any) -> float:
-    """A device's memory, or infinity if it is not known. A host that runs out kills the process unasked."""
-    if device.platform == "cpu" and hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return (device.memory_stats() or {}).get("bytes_limit") or float("inf")

@@ -242,6 +242,7 @@ class DecoderAttention(nnx.Module):
                 tree_mask=batch.tree_mask,
                 dropped_pages=batch.dropped_pages,
                 batch_invariant=batch_invariant,
+                share_prefix=batch.share_prefix,
                 implementation=implementation,
                 **self._attention_arguments(),
             )

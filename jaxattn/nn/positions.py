@@ -23,7 +23,8 @@ def checked_rows(batch: Batch, shape: tuple[int, ...]) -> Batch:
         )
     rows = (batch.page_table, batch.lengths, batch.q_lengths, batch.dropped_pages, batch.tree_mask)
     checked = checked_batch("x", jnp.empty((*shape, 0, 0)), *rows)
-    return dataclasses.replace(checked, positions=batch.positions, prompt_lengths=batch.prompt_lengths)
+    unchecked = {name: getattr(batch, name) for name in ("positions", "prompt_lengths", "share_prefix")}
+    return dataclasses.replace(checked, **unchecked)
 
 
 @jax.jit(static_argnames=("shape", "row_axis"))

@@ -128,3 +128,12 @@ def test_mistakes_are_named():
         refused("batch_invariant does not go with sequence_axis", attend, batch_invariant=True)
         refused("num_sink_tokens does not go with sequence_axis", attend, sliding_window=8, num_sink_tokens=1)
     refused("head_axis='x' needs a mesh, and none is set", read_kv, heads, table)
+
+
+def test_a_prefix_is_shared_on_each_device():
+    (q, k, v), table = tokens(2), table_for(columns=2)
+    with on_mesh(head_axis=2, sequence_axis=2):
+        cache, _ = fill(create(2, head_axis="head_axis", sequence_axis="sequence_axis"), k, v, table)
+        table[:, 0] = table[0, 0]
+        results = paged_attention(q, cache, table, LENGTHS, Q_LENGTHS, share_prefix=True, return_lse=True)
+        assert_matches_reference(jax.device_get(results), q, *jax.device_get(read_kv(cache, table)), 2e-6)
