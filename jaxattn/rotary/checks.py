@@ -2,9 +2,11 @@
 
 import math
 import reprlib
-from numbers import Integral, Real
+from numbers import Real
 
 import numpy as np
+
+from jaxattn.checks import check_count
 
 
 def check_above(bound: float, /, **values: object) -> None:
@@ -17,8 +19,7 @@ def check_above(bound: float, /, **values: object) -> None:
 def check_counts(least: int, /, **values: object) -> None:
     """Raises unless every value is an integer of at least `least`."""
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-            raise ValueError(f"{name}={value!r} must be an integer of at least {least}")
+        check_count(name, value, least)
 
 
 def as_floats(name: str, values: object) -> tuple[float, ...]:

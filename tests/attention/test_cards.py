@@ -91,8 +91,8 @@ def test_the_mma_kernel_lowers_and_only_hopper_appends_with_a_kernel(card, case)
     assert lowered.count("@mosaic_gpu_v2") == (3 if card == "H100" else 2)
 
 
-@pytest.mark.parametrize("kernel", ["mosaic", "mosaic_mma"])
-def test_the_positions_of_small_pages_stay_signed(kernel, monkeypatch):
+@pytest.mark.parametrize(("kernel", "q_len"), [("mosaic", 1), ("mosaic_mma", 1), ("mosaic_prefill", 128)])
+def test_the_positions_of_small_pages_stay_signed(kernel, q_len, monkeypatch):
     """Only the lowering can lose an integer's sign, so the interpreter would not show it."""
     visible, signs = Scoring.visible, []
 
@@ -103,8 +103,8 @@ def test_the_positions_of_small_pages_stay_signed(kernel, monkeypatch):
 
     monkeypatch.setattr(Scoring, "visible", noting_sign)
     with as_if_on("H100"):
-        lowered_layers(implementation=kernel, head_dim=40, page_size=32, sliding_window=77)
-    assert signs == [True]
+        lowered_layers(implementation=kernel, q_len=q_len, head_dim=40, page_size=32, sliding_window=77)
+    assert set(signs) == {True}
 
 
 def implementation_on(card, name=None, dtype=jnp.int8):

@@ -199,9 +199,8 @@ class _Worker:
         smem = self.smem
         plgpu.barrier_wait(smem.ring.loaded.at[stage])
         if smem.k_smem is not None:
-            smem.k_smem[...] = _widened(
-                plgpu.load(smem.ring.k_smem.at[stage], layout=_byte_layout(smem.k_smem.shape[1]))
-            )
+            k = plgpu.load(smem.ring.k_smem.at[stage], layout=_byte_layout(smem.k_smem.shape[1]))
+            smem.k_smem[...] = _widened(k)
         plgpu.commit_smem()
 
     def stage_v(self, tile: Tile, stage: jax.Array, v_smem: Ref) -> None:
@@ -226,7 +225,7 @@ def _byte_layout(columns: int) -> Any:
     if columns % 64:
         return plgpu.Layout.WGMMA_8BIT
     tiling = plgpu.Tiling(((32, 64), (8, 64), (4, 64), (2, 64), (8,)))
-    rows = (-5, -3) if columns % 128 else (-3, -7)
+    rows = (-5, -3) if columns % 128 else (-3, -7)  # half a warp takes rows 0 and 1, or 0 and 4
     return plgpu.Layout.TILED(tiling, warp_dims=(-9,), lane_dims=(*rows, -2), vector_dim=-1)
 
 
