@@ -130,7 +130,7 @@ def into_blocks(
         first_token=first_token,
         is_used=is_used,
         positions=positions,
-        page_table=batch.page_table if shape == column.shape else batch.page_table[row],
+        page_table=batch.page_table if is_regular and shape == column.shape else batch.page_table[row],
         span=Span(start, end, dropped),
         dot_offset=None if dot_offset is None else block(dot_offset),
         bias=bias,

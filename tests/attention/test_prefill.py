@@ -48,6 +48,10 @@ def test_whole_blocks_of_an_empty_row_give_zeros(prefill):
     Problem.random([0, 128], q_len=128, heads=(2, 2)).check(prefill)
 
 
+def test_a_chunk_of_exactly_one_block_keeps_its_pages_behind_a_decoding_row(prefill):
+    Problem.random([150, 130], [1, 128], q_len=128, heads=(1, 1)).check(prefill)
+
+
 @pytest.mark.parametrize("tokens", [None, 240], ids=["padded", "packed"])
 def test_rows_of_any_size_share_a_batch(long_implementation, tokens):
     lengths, q_lengths = [100, 0, 1, 200, 70, 40, 9, 33], [1, 0, 1, 129, 32, 5, 0, 33]
