@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
@@ -114,7 +114,7 @@ def fit_capacity(
 def fit_memory(model: Model, drafter: Drafter | None, requests: Sequence[Request], capacity: Capacity) -> Capacity:
     """The capacity with its pool halved until the caches fit each device, but never too small for a request."""
     size = _cache_bytes(model, drafter, capacity)
-    room = mesh.least_over_devices(_room_for_caches)  # processes that chose different sizes would hang
+    room = _least(_room_for_caches, model, drafter)  # processes that chose different sizes would hang
     if size <= room:
         return capacity
     windows = _windows(model, drafter)
@@ -125,17 +125,15 @@ def fit_memory(model: Model, drafter: Drafter | None, requests: Sequence[Request
 
 def set_up(model: Model, drafter: Drafter | None, capacity: Capacity) -> tuple[Model, Drafter | None, State]:
     """The models, placed for the job, and an empty state."""
-    size, limit = _cache_bytes(model, drafter, capacity), mesh.least_over_devices(memory_bytes)
+    size, limit = _cache_bytes(model, drafter, capacity), _least(memory_bytes, model, drafter)
     if size > limit:
         raise ValueError(
             f"the caches would take {size / 2**30:.1f} GiB, and the device has {limit / 2**30:.1f} GiB; "
-            "lower pages, max_batch or max_new_tokens"
+            "lower max_batch or max_new_tokens, or the pages of generate"
         )
-    if not mesh.axes():
+    if device := _home(model, drafter):
         # Restored weights are committed to their device and fresh ones are not, and `jit` compiles for each kind.
-        model, drafter = jax.tree.map(
-            lambda x: jax.device_put(x, x.sharding) if isinstance(x, jax.Array) else x, (model, drafter)
-        )
+        model, drafter = jax.device_put((model, drafter), device)
     return model, drafter, State.create(model, capacity, drafter)
 
 
@@ -154,6 +152,21 @@ def compile_both(visit: Any, *arguments: Any) -> None:
 def progress_bar(total: int, *, show: bool) -> tqdm:
     """Counts finished completions. It appears only on a terminal, and only after a few seconds."""
     return tqdm(total=total, unit="completion", delay=3, leave=False, miniters=0, disable=None if show else True)
+
+
+def _home(model: Model, drafter: Drafter | None) -> Any:
+    """The job's one device: that of any committed weight, or else the default. None if the job spans several."""
+    if mesh.axes():
+        return None
+    committed = (x for x in jax.tree.leaves((model, drafter)) if isinstance(x, jax.Array) and x.committed)
+    device, *others = next(committed, jax.device_put(0)).devices()
+    return None if others else device
+
+
+def _least(measure: Callable[[Any], float], model: Model, drafter: Drafter | None) -> float:
+    """The least `measure` of the job's devices."""
+    device = _home(model, drafter)
+    return measure(device) if device else mesh.least_over_devices(measure)
 
 
 def _windows(model: Model, drafter: Drafter | None) -> set[int | None]:

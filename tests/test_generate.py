@@ -104,7 +104,7 @@ def test_the_default_pool_shrinks_to_the_memory_but_still_holds_each_request(mon
 
 def test_caches_larger_than_the_device_are_refused(monkeypatch):
     monkeypatch.setattr(job, "memory_bytes", lambda device: 100)
-    with pytest.raises(ValueError, match=r"the caches would take .* GiB; lower pages"):
+    with pytest.raises(ValueError, match=r"the caches would take .* GiB; lower max_batch"):
         generate(TOY, [[1]], pages=64)
 
 

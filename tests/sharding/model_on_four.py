@@ -126,3 +126,15 @@ def test_the_pool_is_sized_for_what_one_device_holds(monkeypatch):
     with on_mesh(model=4):
         assert job.fit_memory(small_model(4, "model"), None, [Request([1])], capacity) == capacity
     assert job.fit_memory(small_model(4), None, [Request([1])], capacity) == dataclasses.replace(capacity, pages=16)
+
+
+def test_a_job_without_a_mesh_goes_to_its_committed_weights_or_the_default_device(monkeypatch):
+    model, capacity, (_, second, third, _) = small_model(4), Capacity(batch=1, max_length=8), jax.devices()
+    measured = []
+    monkeypatch.setattr(job, "memory_bytes", lambda device: measured.append(device) or 2**40)
+    beside = job.set_up(jax.device_put(model, second), DraftModel(model), capacity)
+    with jax.default_device(third):
+        from_numpy = job.set_up(jax.device_get(model), None, capacity)
+    for arrays, device in (beside, second), (from_numpy, third):
+        assert {found for x in jax.tree.leaves(arrays) for found in x.devices()} == {device}
+    assert measured == [second, third]
