@@ -131,10 +131,13 @@ def set_up(model: Model, drafter: Drafter | None, capacity: Capacity) -> tuple[M
             f"the caches would take {size / 2**30:.1f} GiB, and the device has {limit / 2**30:.1f} GiB; "
             "lower max_batch or max_new_tokens, or the pages of generate"
         )
-    if device := _home(model, drafter):
-        # Restored weights are committed to their device and fresh ones are not, and `jit` compiles for each kind.
-        model, drafter = jax.device_put((model, drafter), device)
-    return model, drafter, State.create(model, capacity, drafter)
+    device = _home(model, drafter)
+    if device is None:
+        return model, drafter, State.create(model, capacity, drafter)
+    # `jit` compiles anew when an argument turns from uncommitted to committed, as restored weights and a used state do.
+    model, drafter = jax.device_put((model, drafter), device)
+    with jax.default_device(device):
+        return model, drafter, jax.device_put(State.create(model, capacity, drafter), device)
 
 
 def batch_for(rows: int, max_batch: int | None) -> int:

@@ -102,6 +102,10 @@ def test_the_default_pool_shrinks_to_the_memory_but_still_holds_each_request(mon
     assert job.fit_memory(TOY, None, requests, capacity).pages == 21
 
 
+def test_a_job_starts_committed_so_that_its_second_step_does_not_compile_again():
+    assert all(x.committed for x in jax.tree.leaves(job.set_up(TOY, None, Capacity(batch=1, max_length=8))))
+
+
 def test_caches_larger_than_the_device_are_refused(monkeypatch):
     monkeypatch.setattr(job, "memory_bytes", lambda device: 100)
     with pytest.raises(ValueError, match=r"the caches would take .* GiB; lower max_batch"):
