@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 # Tokens are drawn by block and then within the block, so that noise is needed for few of them. Common vocabulary
 # sizes are multiples of this.
 BLOCK = 128
+DRAWS = 4  # In one round of top-p. A batch goes on until its last row is done, and this makes one round the rule.
 
 _SKIP_NEGATIVE: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
@@ -67,10 +68,10 @@ def sample(
 
     A temperature of 0 takes the best token, and `top_k=0` cuts nothing. Tokens that tie are kept or cut together.
 
-    Nothing is sorted. A token is within the top p if the likelier tokens weigh less than p. So draw a token and
-    weigh those; if they weigh too much, draw again from them alone. Each round reads the logits once, and the
-    first is the last with probability p or more. Draws use Gumbel noise, so with one key, similar distributions
-    tend to give the same token.
+    Nothing is sorted. A token is within the top p if the likelier tokens weigh less than p. So draw a few
+    tokens, weigh what is likelier than each, and take the first that passes. If none does, draw again from the tokens
+    that are likelier than all of them. Each round reads the logits once. Draws use Gumbel noise, so with one key,
+    similar distributions tend to give the same token.
     """
     logits = one_row("logits", logits, jnp.float32)
     best = jnp.argmax(logits)
@@ -84,19 +85,22 @@ def sample(
     def log_weights(x: Array, floor: ArrayLike) -> Array:
         return jnp.where((x >= least) & (x > floor), (x - highest) / temperature, -jnp.inf)
 
-    def weigh_blocks(floor: ArrayLike) -> Array:
+    def weigh_blocks(*floors: ArrayLike) -> list[Array]:
+        weights = jnp.exp(log_weights(blocks, -jnp.inf))
         # Without the barrier, XLA reads all the logits again for the sum of these sums.
-        return lax.optimization_barrier(jnp.exp(log_weights(blocks, floor)).sum(axis=1))
+        return lax.optimization_barrier([jnp.where(blocks > floor, weights, 0).sum(axis=1) for floor in floors])
 
     def draw(search: tuple[Array, ...]) -> tuple[Array, ...]:
         _, _, attempt, floor, weights = search
-        noise = jax.random.gumbel(jax.random.fold_in(key, attempt), (len(blocks) + BLOCK,))
-        block = jnp.argmax(jnp.log(weights) + noise[BLOCK:])
-        token = block * BLOCK + jnp.argmax(log_weights(blocks[block], floor) + noise[:BLOCK])
-        likelier = weigh_blocks(logits[token])
-        return likelier.sum() >= nucleus, token, attempt + 1, logits[token], likelier
+        noise = jax.random.gumbel(jax.random.fold_in(key, attempt), (DRAWS, len(blocks) + BLOCK))
+        block = jnp.argmax(jnp.log(weights) + noise[:, BLOCK:], axis=1)
+        tokens = block * BLOCK + jnp.argmax(log_weights(blocks[block], floor) + noise[:, :BLOCK], axis=1)
+        drawn = logits[tokens]
+        likelier = jnp.stack(weigh_blocks(*drawn))
+        is_within = likelier.sum(axis=1) < nucleus
+        return ~is_within.any(), tokens[is_within.argmax()], attempt + 1, drawn.max(), likelier.min(axis=0)
 
-    weights = weigh_blocks(-jnp.inf)
+    (weights,) = weigh_blocks(-jnp.inf)
     nucleus = top_p * weights.sum()
     start: tuple[Array, ...] = is_random & (nucleus > 0), best, jnp.int32(0), jnp.float32(-jnp.inf), weights
     return lax.while_loop(lambda search: search[0], draw, start)[1]
