@@ -31,6 +31,7 @@ class Batch:
     page_table: Int[Array, "batch max_pages"]
     lengths: Int[Array, " batch"]
     q_lengths: Int[Array, " batch"] | None = None
+    _: dataclasses.KW_ONLY
     positions: Int[Array, "..."] | None = None
     tree_mask: Bool[Array, "batch q_len q_len"] | None = None
     dropped_pages: Int[Array, " batch"] | None = None

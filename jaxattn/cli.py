@@ -65,6 +65,9 @@ def _fail(message: str) -> int:
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any):
+        super().__init__(allow_abbrev=False, **settings)  # A new flag would break the abbreviations that it shares.
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message}; see `{self.prog} --help`")
 

@@ -42,6 +42,7 @@ class Completion:
     tokens: list[int] = dataclasses.field(default_factory=list)
     logprobs: list[float] = dataclasses.field(default_factory=list)
     finish_reason: Literal["end_token", "stop_sequence", "length", "nan"] | None = None
+    _: dataclasses.KW_ONLY
     drafted: int = 0
     accepted: int = 0
     seconds: float = dataclasses.field(default=0.0, compare=False)

@@ -9,6 +9,19 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxattn.checks import as_indices
 
+__all__ = [
+    "Partition",
+    "TokenLayout",
+    "classes_from_hybrid_meta",
+    "last_tokens",
+    "pack",
+    "partition",
+    "row_starts",
+    "token_layout",
+    "unpack",
+    "unpartition",
+]
+
 
 class TokenLayout(NamedTuple):
     """For each token: its row, its index among the row's tokens, and whether it is real. Padding has 0, 0, False."""
@@ -18,54 +31,54 @@ class TokenLayout(NamedTuple):
     is_real: Bool[Array, "*tokens"]
 
 
-def row_starts(counts: Int[Array, " batch"]) -> Int[Array, " batch"]:
-    """Where each row begins when rows of `counts` tokens lie end to end."""
-    return jnp.cumsum(counts) - counts
+def row_starts(q_lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+    """Where each row begins when rows of `q_lengths` tokens lie end to end."""
+    return jnp.cumsum(q_lengths) - q_lengths
 
 
-def token_layout(counts: Int[Array, " batch"], shape: tuple[int, ...]) -> TokenLayout:
-    """The layout of rows of `counts` tokens in an array of `shape`: packed `(tokens,)` or padded `(batch, q_len)`."""
+def token_layout(q_lengths: Int[Array, " batch"], shape: tuple[int, ...]) -> TokenLayout:
+    """The layout of rows of `q_lengths` tokens in `shape`: packed `(tokens,)` or padded `(batch, q_len)`."""
     if len(shape) == 2:
         row, column = jnp.indices(shape, jnp.int32)
-        is_real = column < counts[:, None]
+        is_real = column < q_lengths[:, None]
     else:
         token = jnp.arange(shape[0], dtype=jnp.int32)
-        row = jnp.searchsorted(jnp.cumsum(counts), token, side="right", method="compare_all")
-        is_real = row < len(counts)
-        column = token - row_starts(counts).at[row].get(mode="clip")
+        row = jnp.searchsorted(jnp.cumsum(q_lengths), token, side="right", method="compare_all")
+        is_real = row < len(q_lengths)
+        column = token - row_starts(q_lengths).at[row].get(mode="clip")
     return TokenLayout(jnp.where(is_real, row, 0), jnp.where(is_real, column, 0), is_real)
 
 
-def last_tokens(x: Shaped[Array, " tokens *rest"], counts: Int[Array, " batch"]) -> Shaped[Array, " batch *rest"]:
+def last_tokens(x: Shaped[Array, " tokens *rest"], q_lengths: Int[Array, " batch"]) -> Shaped[Array, " batch *rest"]:
     """Each row's last token in the packed `x`; zeros for a row with none."""
-    return _take(x, jnp.where(counts > 0, jnp.cumsum(counts) - 1, -1))
+    return _take(x, jnp.where(q_lengths > 0, jnp.cumsum(q_lengths) - 1, -1))
 
 
 def pack(
-    x: Shaped[Array, "batch q_len *rest"], counts: Int[Array, " batch"], tokens: int
+    x: Shaped[Array, "batch q_len *rest"], q_lengths: Int[Array, " batch"], tokens: int
 ) -> Shaped[Array, " tokens *rest"]:
-    """Lays the first `counts` tokens of each row end to end, then zeros. Check `counts.sum() <= tokens`."""
-    row, column, is_real = token_layout(as_indices("counts", counts, batch=len(x)), (tokens,))
+    """Lays the first `q_lengths` tokens of each row end to end, then zeros. Check `q_lengths.sum() <= tokens`."""
+    row, column, is_real = token_layout(as_indices("q_lengths", q_lengths, batch=len(x)), (tokens,))
     is_real &= column < x.shape[1]  # or a count that is too large would take the next row's tokens
     return _take(lax.collapse(x, 0, 2), jnp.where(is_real, row * x.shape[1] + column, -1))
 
 
 def unpack(
-    x: Shaped[Array, " tokens *rest"], counts: Int[Array, " batch"], q_len: int
+    x: Shaped[Array, " tokens *rest"], q_lengths: Int[Array, " batch"], q_len: int
 ) -> Shaped[Array, "batch q_len *rest"]:
     """The inverse of `pack`, padded with zeros."""
-    _, column, is_real = token_layout(counts, (len(counts), q_len))
-    return _take(x, jnp.where(is_real, row_starts(counts)[:, None] + column, -1))
+    _, column, is_real = token_layout(q_lengths, (len(q_lengths), q_len))
+    return _take(x, jnp.where(is_real, row_starts(q_lengths)[:, None] + column, -1))
 
 
 def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
     """`x[indices]`, with zeros where an index is out of range."""
     if len(x) == 0:
         return jnp.zeros(indices.shape + x.shape[1:], x.dtype)
-    return x.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return jnp.asarray(x).at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def ranks(is_member: Bool[Array, " tokens"]) -> Int[Array, " tokens"]:
+def _ranks(is_member: Bool[Array, " tokens"]) -> Int[Array, " tokens"]:
     """Each member's index among the members, and -1 for the others."""
     return jnp.where(is_member, jnp.cumsum(is_member, dtype=jnp.int32) - 1, -1)
 
@@ -90,7 +103,7 @@ def partition(
     classes = as_indices("classes", jnp.asarray(classes).astype(jnp.int32), tokens=len(x))
     parts, overflowed = [], jnp.bool_(False)
     for which, capacity in enumerate(capacities or (len(x), len(x))):
-        rank = ranks(classes == which)
+        rank = _ranks(classes == which)
         empty = jnp.zeros((capacity, *x.shape[1:]), x.dtype)
         parts.append(empty.at[rank].set(x, mode="drop", wrap_negative_indices=False) if capacity else empty)
         overflowed |= jnp.any(rank >= capacity)
@@ -105,7 +118,7 @@ def unpartition(
     """The inverse of `partition`, with zeros for the tokens that it left out."""
     classes = jnp.asarray(classes).astype(jnp.int32)
     is_first = jnp.expand_dims(classes == 0, range(1, first.ndim))
-    return jnp.where(is_first, _take(first, ranks(classes == 0)), _take(second, ranks(classes == 1)))
+    return jnp.where(is_first, _take(first, _ranks(classes == 0)), _take(second, _ranks(classes == 1)))
 
 
 def classes_from_hybrid_meta(hybrid_meta: Int[Array, "groups 5"], tokens: int) -> Int[Array, " tokens"]:

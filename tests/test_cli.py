@@ -130,6 +130,7 @@ def test_stop_ends_the_text_whether_or_not_it_is_a_whole_token(run):
         ([" "], "the prompt is empty"),
         (["\udcff"], "prompt 1 is not valid Unicode"),
         (["w1", "--temperature", "hot"], "--temperature: invalid float value: 'hot'"),
+        (["w1", "--temp", "1"], "unrecognized arguments: --temp"),
         (["w1", "--top-p", "2"], "top_p=2.0 must be a number from 0 to 1"),
         (["w1", "--samples", "0"], "--samples is 0"),
         (["w1", "--samples", "2"], "add --temperature"),

@@ -9,7 +9,7 @@ from jaxattn import packing
 
 token_layout = jax.jit(packing.token_layout, static_argnums=1)
 pack, unpack, partition = (jax.jit(f, static_argnums=2) for f in (packing.pack, packing.unpack, packing.partition))
-unpartition, last_tokens, ranks = map(jax.jit, (packing.unpartition, packing.last_tokens, packing.ranks))
+unpartition, last_tokens = map(jax.jit, (packing.unpartition, packing.last_tokens))
 classes_from_hybrid_meta = jax.jit(packing.classes_from_hybrid_meta, static_argnums=1)
 
 PADDED = np.arange(1, 13).reshape(3, 4)
@@ -39,6 +39,12 @@ def test_tokens_that_do_not_fit_become_zeros():
     assert unpack(pack(PADDED, counts, 3), counts, 4).tolist() == [[1, 2, 0, 0], [0] * 4, [9, 0, 0, 0]]
 
 
+def test_numpy_arrays_work_outside_jit():
+    x, q_lengths = np.arange(3), np.array([2, 1])
+    assert packing.unpack(x, q_lengths, 2).tolist() == [[0, 1], [2, 0]]
+    assert packing.last_tokens(x, q_lengths).tolist() == [1, 2]
+
+
 def test_a_count_beyond_its_row_takes_nothing_from_the_next():
     assert pack(PADDED, np.array([5, 0, 1]), 12).tolist() == [1, 2, 3, 4, 0, 9] + [0] * 6
 
@@ -55,9 +61,8 @@ def test_the_first_matching_group_wins():
     assert classes_from_hybrid_meta(np.array([[1, 0, 2, 0, 2], [0, 0, 2, 1, 3]]), 4).tolist() == [1, 1, 0, -1]
 
 
-def test_text_and_image_tokens_are_ranked_apart():
+def test_a_mask_gives_the_classes():
     is_image = np.array([0, 1, 2, 0, 1]) != 0
-    assert (ranks(~is_image).tolist(), ranks(is_image).tolist()) == ([0, -1, -1, 1, -1], [-1, 0, 1, -1, 2])
     text, image, _ = partition(np.arange(5), is_image, (2, 3))
     assert (text.tolist(), image.tolist()) == ([0, 3], [1, 2, 4])
 
@@ -97,7 +102,7 @@ def test_zero_tokens_are_no_error():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: pack(PADDED, np.array([1, 1]), 4), "counts has shape"),
+        (lambda: pack(PADDED, np.array([1, 1]), 4), "q_lengths has shape"),
         (lambda: partition(np.ones(3), np.ones(4, int), None), "classes has shape"),
         (lambda: partition(np.ones(3), np.ones(3, int), (1, 1, 1)), "capacities="),
         (lambda: classes_from_hybrid_meta(np.ones((2, 4), int), 4), "hybrid_meta has shape"),

@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxattn
+from jaxattn import cli
 
 PAGE = (Path(__file__).parent.parent / "docs/reference.md").read_text(encoding="utf-8")
 SECTIONS = dict(re.findall(r"(?ms)^## `([\w.]+)`$(.*?)(?=^## |\Z)", PAGE))
@@ -24,18 +25,13 @@ def lookup(path):
     return functools.reduce(getattr, path.split(".")[1:], jaxattn)
 
 
-def public_names(module):
-    own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-    return getattr(module, "__all__", [name for name in own if not name.startswith("_")])
-
-
 def signature(value):
     """The parameters without their annotations, or nothing for a class that users do not call."""
     if inspect.isclass(value) and (
         inspect.isabstract(value)
         or issubclass(value, Exception | int)
         or hasattr(value, "create")
-        or value in (jaxattn.step.Model, jaxattn.step.Head, jaxattn.step.Drafter)
+        or value in (jaxattn.step.Model, jaxattn.step.PredictionHead, jaxattn.step.Drafter)
     ):
         return ""
     if inspect.isclass(value) and issubclass(value, nnx.Module):
@@ -48,12 +44,10 @@ def signature(value):
 
 
 def test_the_entries_are_the_public_names():
-    inner = [
-        m for name, m in inspect.getmembers(jaxattn, inspect.ismodule) if name in jaxattn.__all__ or "__all__" in dir(m)
-    ]
+    inner = [module for _, module in inspect.getmembers(jaxattn, inspect.ismodule) if hasattr(module, "__all__")]
     paths = {}
     for module in jaxattn, *inner:  # A name that several export is listed under the first.
-        for path in (f"{module.__name__}.{name}" for name in public_names(module)):
+        for path in (f"{module.__name__}.{name}" for name in module.__all__):
             if not inspect.ismodule(lookup(path)):
                 paths.setdefault(id(lookup(path)), path)
     missing = [path + signature(lookup(path)) for path in paths.values() if path not in ENTRIES]
@@ -65,3 +59,9 @@ def test_the_entries_are_the_public_names():
 def test_a_signature_is_current(path):
     current = signature(lookup(path))
     assert ENTRIES[path] == current, f"the signature is now {current}"
+
+
+def test_the_flags_are_the_commands(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["generate", "--help"])
+    assert set(re.findall(r"`(--[\w-]+)`", PAGE)) == set(re.findall(r"(?m)^  (--[\w-]+)", capsys.readouterr().out))

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxattn.rotary import Rotary, apply_rotary
+from jaxattn.rotary.settings import channel_frequencies, channel_partners
 
 # The context length that is assumed when the rotary embedding does not give the model's.
 _DEFAULT_MAX_POSITION = 32768
@@ -62,14 +63,14 @@ def key_mean_and_scale(
     """
     rotary = rotary or Rotary(head_dim=keys.mean.shape[-1], rotary_dim=0)
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # this runs now, and a mesh may be abstract
-        frequencies = rotary.channel_frequencies()
+        frequencies = channel_frequencies(rotary)
     is_slow = frequencies * (rotary.max_position or _DEFAULT_MAX_POSITION) < 1
     slow_mean = jnp.where(is_slow, keys.mean, 0)
     key_power = keys.variance + (keys.mean - slow_mean) ** 2
     query_power = (queries.variance + queries.mean**2).mean(axis=1)
 
     # Rotation mixes the two channels of a pair, so they share a scale.
-    partners = rotary.channel_partners()
+    partners = channel_partners(rotary)
     ratio = (key_power + key_power[:, partners] + _TINY) / (query_power + query_power[:, partners] + _TINY)
     # At position 0 nothing turns, but YaRN's and LongRoPE's amplitude applies.
     mean = apply_rotary(slow_mean[None], np.zeros(1, np.int32), rotary)[0]

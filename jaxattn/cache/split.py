@@ -88,7 +88,7 @@ class Split:
     @property
     def batch_spec(self) -> Batch:
         rows = P(self.row_axis)
-        return Batch(self.table_spec, rows, rows, None, rows, rows)  # type: ignore[arg-type]
+        return Batch(self.table_spec, rows, rows, tree_mask=rows, dropped_pages=rows)  # type: ignore[arg-type]
 
     def heads_spec(self, x: jax.Array) -> P:
         """For `[*tokens, heads, head_dim]`, and for the same without `head_dim`."""

@@ -92,22 +92,24 @@ class Rotary:
         frequencies = self.variant.frequencies(plain, self.base, seq_len[..., None])
         return jnp.broadcast_to(jnp.asarray(frequencies, jnp.float32), (*seq_len.shape, pairs))
 
-    def channel_frequencies(self) -> Float[np.ndarray, " head_dim"]:
-        """Each channel's largest frequency, over the shortest and the longest sequence; 0 if it does not rotate."""
-        with jax.ensure_compile_time_eval():
-            extremes = np.asarray(self.frequencies(np.array([1, 2**30])))
-        frequencies = np.zeros(self.head_dim, np.float32)
-        frequencies[pairs_of(self).channels()] = np.abs(extremes).max(axis=0)
-        return frequencies
-
-    def channel_partners(self) -> Int[np.ndarray, " head_dim"]:
-        """The other channel of each channel's pair. A channel outside the rotary width is its own partner."""
-        channels = pairs_of(self).channels()
-        partners = np.arange(self.head_dim)
-        partners[channels] = channels[::-1]
-        return partners
-
 
 def pairs_of(rotary: Rotary) -> Pairs:
     """Where the pairs of `rotary` lie in a head."""
     return Pairs.locate(rotary.head_dim, rotary.rotary_dim, rotary.offset, rotary.pairing)
+
+
+def channel_frequencies(rotary: Rotary) -> Float[np.ndarray, " head_dim"]:
+    """Each channel's largest frequency, over the shortest and the longest sequence; 0 if it does not rotate."""
+    with jax.ensure_compile_time_eval():
+        extremes = np.asarray(rotary.frequencies(np.array([1, 2**30])))
+    frequencies = np.zeros(rotary.head_dim, np.float32)
+    frequencies[pairs_of(rotary).channels()] = np.abs(extremes).max(axis=0)
+    return frequencies
+
+
+def channel_partners(rotary: Rotary) -> Int[np.ndarray, " head_dim"]:
+    """The other channel of each channel's pair. A channel outside the rotary width is its own partner."""
+    channels = pairs_of(rotary).channels()
+    partners = np.arange(rotary.head_dim)
+    partners[channels] = channels[::-1]
+    return partners

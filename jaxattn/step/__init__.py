@@ -2,13 +2,13 @@
 
 from jaxattn.step.capacity import Capacity
 from jaxattn.step.decode import Emitted, run_steps, step
-from jaxattn.step.drafters import Drafter, DraftHead, DraftModel, Head, PromptLookup
+from jaxattn.step.drafters import Drafter, DraftHead, DraftModel, PredictionHead, PromptLookup
 from jaxattn.step.feed import Model
 from jaxattn.step.request import Request, ThinkingLimit
 from jaxattn.step.sampling import ban, penalize, sample
 from jaxattn.step.state import State
 from jaxattn.step.stopping import Status
-from jaxattn.step.verification import Relaxed, top_p_candidates, verify
+from jaxattn.step.verification import Relaxed, verify
 
 __all__ = [
     "Capacity",
@@ -16,8 +16,8 @@ __all__ = [
     "DraftModel",
     "Drafter",
     "Emitted",
-    "Head",
     "Model",
+    "PredictionHead",
     "PromptLookup",
     "Relaxed",
     "Request",
@@ -29,6 +29,5 @@ __all__ = [
     "run_steps",
     "sample",
     "step",
-    "top_p_candidates",
     "verify",
 ]

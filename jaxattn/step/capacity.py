@@ -52,7 +52,7 @@ class Capacity:
         # One more for a window that starts inside a page, and one to grow into.
         return min(pages, self.batch * (self.pages_for(window + self.prefill_tokens) + 2))
 
-    def lookahead(self, window: int | None) -> int:
+    def chunk_tokens(self, window: int | None) -> int:
         """How many of a row's waiting tokens get their pages at once: all, or with a window, a chunk that fits."""
         if window is None:
             return self.max_length

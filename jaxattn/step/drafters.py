@@ -33,7 +33,10 @@ class Memory(NamedTuple):
 
 @runtime_checkable
 class Drafter(Protocol):
-    """A pytree that guesses tokens. Subclass this to inherit the members of one that keeps nothing."""
+    """A pytree that guesses tokens. Subclass this, and give it `length` and `propose`.
+
+    The other members serve the drafters here that keep something between steps, and are not public.
+    """
 
     @property
     def length(self) -> int:
@@ -142,7 +145,7 @@ class DraftModel(_Chain):
         return Memory(feed.run(self.model, rows.tokens, memory.caches)[1], None)
 
 
-class Head(Cached, Protocol):
+class PredictionHead(Cached, Protocol):
     """A multi-token prediction head: from the model's hidden state i and token i + 1, it predicts token i + 2."""
 
     @property
@@ -163,7 +166,7 @@ class Head(Cached, Protocol):
 class DraftHead(_Chain):
     """Drafts with a head that reads the model's hidden states, as in MTP and EAGLE. Later drafts read its own."""
 
-    head: Head
+    head: PredictionHead
 
     @property
     def windows(self) -> tuple[int | None, ...]:

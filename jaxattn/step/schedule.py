@@ -22,7 +22,7 @@ def assign_pages(rows: Rows, pools: Pools, capacity: Capacity) -> tuple[Rows, Po
     A row that preempting later rows would not help keeps its pages and waits, and loses no work. A preempted row
     loses its pages, and feeds its tokens again when there is room.
     """
-    stops = [rows.cached + jnp.minimum(rows.waiting, capacity.lookahead(pool.window)) for pool in pools]
+    stops = [rows.cached + jnp.minimum(rows.waiting, capacity.chunk_tokens(pool.window)) for pool in pools]
     wanted = jnp.stack([pool.missing(rows.cached, stop).sum(axis=1) for pool, stop in zip(pools, stops, strict=True)])
     room = jnp.stack([pool.pages - _held_up_to(rows, pool) for pool in pools])
 

@@ -86,10 +86,10 @@ class State:
         rows, pools = _admit(self.rows, self.pools, new, order)
         return self.replace(rows=rows, pools=pools)
 
-    def preempt(self, rows: Bool[Array, " batch"]) -> Self:
-        """Take the pages of `rows`. They will compute their caches again and go on as if nothing had happened."""
-        new_rows, pools = preempt_rows(self.rows, self.pools, rows)
-        return self.replace(rows=new_rows, pools=pools)
+    def preempt(self, mask: Bool[Array, " batch"]) -> Self:
+        """Take the pages of the rows in `mask`. They compute their caches again, and go on as they would have."""
+        rows, pools = preempt_rows(self.rows, self.pools, mask)
+        return self.replace(rows=rows, pools=pools)
 
     def fork(self, parents: Int[Array, " batch"], streams: Int[Array, " batch"] | None = None) -> Self:
         """Make row i a copy of row `parents[i]` that shares its pages. Jit it, and donate the state.

@@ -67,17 +67,17 @@ class Relaxed:
     Attributes:
         candidates: A draft passes if it is among this many likeliest tokens and within the row's `top_p`. For a
             greedy row, only the best token is.
-        window: The first draft that fails still passes if it is the second best and the next `window` drafts are
+        lookahead: The first draft that fails still passes if it is the second best and this many drafts after it are
             all the best. None turns this test off.
     """
 
     candidates: int = 5
-    window: int | None = 2
+    lookahead: int | None = 2
 
     def __post_init__(self) -> None:
         check_number("candidates", self.candidates, 2, 16, whole=True)
-        if self.window is not None:
-            check_number("window", self.window, 0, 64, whole=True)
+        if self.lookahead is not None:
+            check_number("lookahead", self.lookahead, 0, 64, whole=True)
 
     def accept(self, drafts: Int[Array, " drafts"], candidates: Candidates) -> Int[Array, ""]:
         """How many of `drafts` (-1 for none) pass, given the candidates for each one's position."""
@@ -85,8 +85,8 @@ class Relaxed:
         is_candidate = (candidates.tokens == drafts[:, None]) & (candidates.probabilities > 0)
         in_top_p = (is_candidate & (jnp.arange(is_candidate.shape[1]) < candidates.length[:, None])).any(axis=1)
         passed = jnp.where(in_top_p, len(drafts), index).min()
-        if self.window is None:
+        if self.lookahead is None:
             return passed
         is_second = (is_candidate[:, 1] & (index == passed)).any()
-        best_after = (is_candidate[:, 0] & (index > passed) & (index <= passed + self.window)).sum()
-        return jnp.where(is_second & (best_after == self.window), passed + 1 + self.window, passed)
+        best_after = (is_candidate[:, 0] & (index > passed) & (index <= passed + self.lookahead)).sum()
+        return jnp.where(is_second & (best_after == self.lookahead), passed + 1 + self.lookahead, passed)

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxattn.rotary import DynamicNTK, Frequencies, LongRope, MRope, Rotary
+from jaxattn.rotary.settings import channel_frequencies, channel_partners
 
 
 def test_equal_settings_hash_alike():
@@ -18,13 +19,13 @@ def test_equal_settings_hash_alike():
 )
 def test_channels_know_their_frequency_and_partner(pairing, frequencies, partners):
     rotary = Rotary(head_dim=6, rotary_dim=4, offset=1, pairing=pairing)
-    assert_allclose(rotary.channel_frequencies(), frequencies, rtol=1e-6)
-    assert_array_equal(rotary.channel_partners(), partners)
+    assert_allclose(channel_frequencies(rotary), frequencies, rtol=1e-6)
+    assert_array_equal(channel_partners(rotary), partners)
 
 
 def test_channel_frequencies_are_the_largest_at_any_length_even_while_tracing():
     rotary = Rotary(head_dim=4, variant=LongRope(short_factors=[1, 4], long_factors=[4, 2], trained_length=8))
-    assert_allclose(jax.jit(rotary.channel_frequencies)(), [1, 0.005, 1, 0.005], rtol=1e-6)
+    assert_allclose(jax.jit(channel_frequencies, static_argnums=0)(rotary), [1, 0.005, 1, 0.005], rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_prompts_go_before_decoding_rows_and_last_tokens_come_back():
 
 def test_text_and_image_tokens_part_and_join():
     types = ints(0, 1, 1, 0, 1)
-    assert [jax.jit(packing.ranks)(types == t).tolist() for t in (0, 1)] == [[0, -1, -1, 1, -1], [-1, 0, 1, -1, 2]]
+    assert jax.jit(packing.unpartition)(np.arange(5), np.arange(5), types).tolist() == [0, 0, 1, 1, 2]
     text, image, _ = jax.jit(packing.partition)(ints(5, 6, 7, 8, 9), types)
     assert (text.tolist()[:2], image.tolist()[:3]) == ([5, 8], [6, 7, 9])
     assert jax.jit(packing.unpartition)(text, image, types).tolist() == [5, 6, 7, 8, 9]

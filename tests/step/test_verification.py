@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxattn.step import Relaxed, top_p_candidates, verify
-from jaxattn.step.verification import Candidates
+from jaxattn.step import Relaxed, verify
+from jaxattn.step.verification import Candidates, top_p_candidates
 
 NODES = 7
 
@@ -62,7 +62,7 @@ def test_candidates_are_all_kept_and_the_length_marks_the_top_p(top_p, length):
 
 
 @pytest.mark.parametrize(
-    ("drafts", "lengths", "window", "accepted"),
+    ("drafts", "lengths", "lookahead", "accepted"),
     [
         ([5, 6, 7], [1, 1, 1], 2, 3),
         ([5, 6, 7], [1, 1, 1], None, 0),
@@ -71,13 +71,13 @@ def test_candidates_are_all_kept_and_the_length_marks_the_top_p(top_p, length):
         ([8, 0, 7], [1, 1, 1], 2, 1),
         ([5, 0, 1], [2, 2, 1], None, 2),
     ],
-    ids=["second best", "no window", "window fails", "window is short", "window is past the end", "within top p"],
+    ids=["second best", "no lookahead", "a later one fails", "too few follow", "past the end", "within top p"],
 )
-def test_relaxed_acceptance(drafts, lengths, window, accepted):
+def test_relaxed_acceptance(drafts, lengths, lookahead, accepted):
     candidates = Candidates(np.array([[8, 5], [6, 0], [7, 1]]), np.full((3, 2), 0.4), np.array(lengths))
-    assert jax.jit(Relaxed.accept)(Relaxed(window=window), np.array(drafts), candidates) == accepted
+    assert jax.jit(Relaxed.accept)(Relaxed(lookahead=lookahead), np.array(drafts), candidates) == accepted
 
 
 def test_a_banned_token_is_no_candidate():
     candidates = Candidates(np.array([[8, 5]]), np.float32([[1, 0]]), np.array([2]))
-    assert jax.jit(Relaxed.accept)(Relaxed(window=0), np.array([5]), candidates) == 0
+    assert jax.jit(Relaxed.accept)(Relaxed(lookahead=0), np.array([5]), candidates) == 0
