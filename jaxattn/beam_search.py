@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxattn.checks import check_number
 from jaxattn.job import (
     MAX_BATCH,
     Completion,
@@ -25,7 +26,6 @@ from jaxattn.job import (
 from jaxattn.step import Model, Request, State
 from jaxattn.step.beams import Extensions, beam_step
 from jaxattn.step.decode import has_prefill
-from jaxattn.step.request import check_number
 
 
 def beam_search(

@@ -1,7 +1,8 @@
-"""Checks of shapes and dtypes, made while tracing. Each error names the argument and the way out."""
+"""Checks of numbers, shapes and dtypes, made before anything runs. Each error names the argument and the way out."""
 
 import numbers
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,14 @@ FLOAT_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 def check_count(name: str, value: object, minimum: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
         raise ValueError(f"{name}={value!r} must be a Python integer of at least {minimum}")
+
+
+def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:
+    """Refuse a value that is not a number from `low` to `high`."""
+    number = value.item() if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0 else value
+    kind, words = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
+    if not isinstance(number, kind) or isinstance(number, bool) or not low <= number <= high:  # type: ignore[operator]
+        raise ValueError(f"{name}={value!r} must be {words} from {low} to {high}")
 
 
 def check_dtype(name: str, dtype: DTypeLike, allowed: Iterable[DTypeLike]) -> None:

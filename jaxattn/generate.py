@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxattn.checks import check_number
 from jaxattn.job import (
     MAX_BATCH,
     Completion,
@@ -24,7 +25,6 @@ from jaxattn.job import (
 )
 from jaxattn.step import Capacity, Drafter, DraftModel, Emitted, Model, Relaxed, Request, State, Status, run_steps
 from jaxattn.step.decode import has_prefill
-from jaxattn.step.request import check_number
 
 # More steps would hide more of the host's time, but leave finished rows empty for longer.
 STEPS_PER_VISIT = 8

@@ -13,8 +13,9 @@ from jaxattn import mesh
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
 from jaxattn.cache.split import check_query_heads
+from jaxattn.checks import FLOAT_DTYPES
 from jaxattn.models.config import Config
-from jaxattn.nn.layer import AttentionOptions, DecoderAttention, _kernel_init
+from jaxattn.nn.layer import AttentionOptions, DecoderAttention, init_kernel
 
 
 class Norm(nnx.RMSNorm):
@@ -31,7 +32,7 @@ class Block(nnx.Module):
     """One layer. `gate_up` is `[features, 2, mlp_features]`: one product gives both, and its last axis can split."""
 
     def __init__(self, config: Config, window: int | None, *, dtype: DTypeLike, head_axis: mesh.Axis, rngs: nnx.Rngs):
-        linear: dict[str, Any] = {"use_bias": config.use_mlp_bias, "param_dtype": dtype, "kernel_init": _kernel_init}
+        linear: dict[str, Any] = {"use_bias": config.use_mlp_bias, "param_dtype": dtype, "kernel_init": init_kernel}
         mlp_axis = mesh.dividing(head_axis, config.mlp_features)
         self.attention_norm = Norm(config, dtype=dtype, rngs=rngs)
         self.attention = DecoderAttention(
@@ -176,7 +177,7 @@ class Decoder(nnx.Module):
 def weight_dtype(dtype: DTypeLike) -> jnp.dtype:
     """`dtype`, if a model can be kept in it."""
     dtype = jnp.dtype(dtype)
-    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+    if dtype not in FLOAT_DTYPES:
         raise ValueError(f"dtype={dtype} cannot hold a model's weights; use bfloat16, float16 or float32")
     return dtype
 

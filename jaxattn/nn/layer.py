@@ -23,7 +23,7 @@ from jaxattn.cache.key_statistics import Moments, after_rms_norm, key_mean_and_s
 from jaxattn.cache.kv_cache import check_cache
 from jaxattn.cache.split import Split, check_query_heads, head_repeats
 from jaxattn.checks import check_count, check_shape
-from jaxattn.nn.positions import checked_rows, token_positions
+from jaxattn.nn.positions import checked_rows, rotary_inputs
 from jaxattn.rotary import Rotary, apply_rotary, scale_queries
 
 
@@ -46,7 +46,7 @@ class AttentionOptions:
             object.__setattr__(self, "alibi_slopes", tuple(np.asarray(self.alibi_slopes, float).ravel().tolist()))
 
 
-def _kernel_init(key: Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
+def init_kernel(key: Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
     """Flax's default, drawn in float32: bfloat16 draws average -0.016 σ, which swamps a wide layer's signal."""
     return nnx.initializers.lecun_normal()(key, shape, jnp.float32, out_sharding).astype(dtype)
 
@@ -114,7 +114,7 @@ class DecoderAttention(nnx.Module):
         fused = (kv_heads, q_heads // kv_heads + 2, head_dim)
         kv_axis = mesh.dividing(head_axis, kv_heads)
         fused_spec = kv_axis, None, None if kv_axis else mesh.dividing(head_axis, head_dim)
-        linear: dict[str, Any] = {"dtype": dtype, "kernel_init": _kernel_init, **shared}
+        linear: dict[str, Any] = {"dtype": dtype, "kernel_init": init_kernel, **shared}
         self.qkv = nnx.LinearGeneral(
             features,
             fused,
@@ -153,7 +153,7 @@ class DecoderAttention(nnx.Module):
         self._check_tokens(x)
         shape = x.shape[:-1]
         lengths = jnp.full(shape[:-1] or 1, shape[-1])
-        heads = self.project(x, *token_positions(shape, lengths, lengths, positions, seq_len))
+        heads = self.project(x, *rotary_inputs(shape, lengths, lengths, positions, seq_len))
         q, k, v = (part.reshape(len(lengths), *part.shape[-3:]) for part in heads)
         split = Split(self.head_axis, repeats=head_repeats(self.head_axis, self.kv_heads))
         attended = dense_attention_by_head(split, q, k, v, bias=bias, **self._attention_arguments())
@@ -226,7 +226,7 @@ class DecoderAttention(nnx.Module):
         batch = checked_rows(batch, shape)
         cache._split.check_batch(batch, is_packed=len(shape) == 1)
         counts = new_token_counts(batch, shape)
-        places = token_positions(
+        places = rotary_inputs(
             shape, batch.lengths, counts, batch.positions, seq_len, batch.tree_mask, row_axis, batch.prompt_lengths
         )
         q, k, v = self.project(mesh.place(x, P(row_axis)) if row_axis else x, *places)

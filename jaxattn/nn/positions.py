@@ -28,7 +28,7 @@ def checked_rows(batch: Batch, shape: tuple[int, ...]) -> Batch:
 
 
 @jax.jit(static_argnames=("shape", "row_axis"))
-def token_positions(
+def rotary_inputs(
     shape: tuple[int, ...],
     lengths: Int[Array, " batch"],
     counts: Int[Array, " batch"],

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
+from jaxattn.packing import token_layout
+
 
 @jax.jit(static_argnames="shape")
 def token_positions(
@@ -31,12 +33,8 @@ def token_positions(
             "(tokens,) or (batch, q_len)"
         )
     first = lengths - q_lengths - jnp.asarray(uncounted_prefix)
-    index = jnp.arange(shape[-1], dtype=first.dtype)
-    if len(shape) == 2:
-        positions = jnp.where(index < q_lengths[:, None], first[:, None] + index, 0)
-    else:
-        shifts = jnp.repeat(first - (jnp.cumsum(q_lengths) - q_lengths), q_lengths, total_repeat_length=shape[0])
-        positions = jnp.where(index < q_lengths.sum(), shifts + index, 0)
+    row, column, is_real = token_layout(q_lengths, shape)
+    positions = jnp.where(is_real, first[row] + column.astype(first.dtype), 0)
     return positions if overrides is None else jnp.where(jnp.asarray(overrides) >= 0, jnp.asarray(overrides), positions)
 
 

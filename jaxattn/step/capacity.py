@@ -6,7 +6,8 @@ from collections.abc import Collection
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxattn.step.request import MAX_LENGTH, Request, check_number
+from jaxattn.checks import check_number
+from jaxattn.step.request import MAX_LENGTH, Request
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -16,8 +16,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
+from jaxattn.checks import check_number
 from jaxattn.step.feed import Cached, Feed, Model
-from jaxattn.step.request import check_number
 from jaxattn.step.rows import Rows
 from jaxattn.step.schedule import Pools
 

@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxattn.checks import check_number
+
 # Beyond any model's context, and far within int32.
 MAX_LENGTH = 2**24
 # Far beyond any useful temperature or penalty, and far within float32.
@@ -21,14 +23,6 @@ def is_sequence(value: object) -> bool:
     if isinstance(value, np.ndarray | jax.Array):
         return value.ndim > 0
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:
-    """Refuse a value that is not a number from `low` to `high`."""
-    number = value.item() if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0 else value
-    kind, words = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
-    if not isinstance(number, kind) or isinstance(number, bool) or not low <= number <= high:  # type: ignore[operator]
-        raise ValueError(f"{name}={value!r} must be {words} from {low} to {high}")
 
 
 def _as_tokens(name: str, value: Any, *, allow_empty: bool = True) -> tuple[int, ...]:

@@ -12,10 +12,11 @@ from jaxtyping import Array, Bool, Int
 
 from jaxattn.cache import KVCache, copy_pages
 from jaxattn.cache.pool import PagePool
+from jaxattn.checks import check_number
 from jaxattn.step.capacity import Capacity
 from jaxattn.step.drafters import Drafter, Memory
 from jaxattn.step.feed import Cached, Model
-from jaxattn.step.request import Request, check_number
+from jaxattn.step.request import Request
 from jaxattn.step.rows import Rows, pack_rows
 from jaxattn.step.schedule import Pools, preempt_rows, reach
 

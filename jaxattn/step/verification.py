@@ -9,8 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxattn.checks import check_shape
-from jaxattn.step.request import check_number
+from jaxattn.checks import check_number, check_shape
 from jaxattn.step.sampling import one_row
 
 
