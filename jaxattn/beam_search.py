@@ -26,6 +26,7 @@ from jaxattn.job import (
 from jaxattn.step import Model, Request, State
 from jaxattn.step.beams import Extensions, beam_step
 from jaxattn.step.decode import has_prefill
+from jaxattn.step.feed import check_model
 
 
 def beam_search(
@@ -47,6 +48,7 @@ def beam_search(
     ends once it has `beams` completions and no running beam scores better than the worst of them. Each beam takes a row
     of `max_batch`. The other arguments are those of `generate`.
     """
+    check_model(model)
     check_number("beams", beams, 1, min(model.vocab_size, MAX_BATCH), whole=True)
     check_number("length_penalty", length_penalty, -16, 16)
     if max_batch is not None:

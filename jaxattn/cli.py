@@ -130,6 +130,8 @@ def _check(args: argparse.Namespace) -> None:
         raise ValueError("--draft-length needs a drafter; add --draft or --lookup")
     if (args.samples or 1) > 1 and not args.temperature:
         raise ValueError("--samples would all be the same at temperature 0; add --temperature")
+    if args.temperature is None and (cuts := _given(args, "top_k", "top_p")):
+        raise ValueError(f"{_flag(min(cuts))} does nothing at the default temperature of 0; add --temperature")
 
 
 def _generate(args: argparse.Namespace) -> None:

@@ -25,6 +25,7 @@ from jaxattn.job import (
 )
 from jaxattn.step import Capacity, Drafter, DraftModel, Emitted, Model, Relaxed, Request, State, Status, run_steps
 from jaxattn.step.decode import has_prefill
+from jaxattn.step.feed import check_model
 
 # More steps would hide more of the host's time, but leave finished rows empty for longer.
 STEPS_PER_VISIT = 8
@@ -69,6 +70,7 @@ def generate(
     Returns:
         The completions in order, with those of one prompt together.
     """
+    check_model(model)
     check_number("samples", samples, 1, 2**20, whole=True)
     if max_batch is not None:
         check_number("max_batch", max_batch, 1, MAX_BATCH, whole=True)
@@ -100,7 +102,7 @@ def generate(
 def _as_drafter(draft: Model | Drafter | None, model: Model) -> Drafter | None:
     if draft is None:
         return None
-    if not isinstance(draft, Drafter) and not hasattr(draft, "vocab_size"):
+    if isinstance(draft, type) or not (isinstance(draft, Drafter) or hasattr(draft, "vocab_size")):
         raise ValueError(f"draft={draft!r:.60} must be a model or a drafter, such as jaxattn.step.PromptLookup()")
     drafter = draft if isinstance(draft, Drafter) else DraftModel(draft)
     if isinstance(drafter, DraftModel) and drafter.model.vocab_size != model.vocab_size:

@@ -191,7 +191,7 @@ def _room_for_caches(device: Any) -> float:
 
 
 def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    return 1 << int(least - 1).bit_length()
 
 
 def _is_per_prompt(name: str, value: Any) -> bool:
@@ -199,7 +199,7 @@ def _is_per_prompt(name: str, value: Any) -> bool:
         return False
     if name == "stop_sequences":
         return any(is_sequence(item) and (len(item) == 0 or is_sequence(item[0])) for item in value)
-    return any(map(is_sequence, value)) if name in ("banned_tokens", "end_tokens") else True
+    return name not in ("banned_tokens", "end_tokens") or any(item is None or is_sequence(item) for item in value)
 
 
 @contextlib.contextmanager

@@ -69,6 +69,8 @@ def load_chat_template(name_or_folder: str) -> Callable[[str], str] | None:
     }
     names |= {
         "add_generation_prompt": True,
+        "tools": None,  # Left undefined, these would pass a template's `is not none`.
+        "documents": None,
         "raise_exception": _refuse,
         "strftime_now": datetime.datetime.now().strftime,
     }

@@ -44,7 +44,7 @@ def test_beams_match_a_plain_search_with_more_prompts_than_slots(length_penalty)
 
 
 def test_nan_logits_end_a_search():
-    found = beam_search(Toy(np.full_like(TOY.table, np.nan)), [[1], [2, 3]], **SIZES)
+    found = beam_search(Toy(np.full_like(TOY.table, np.nan)), [[1], [2, 3]], **SIZES | {"beams": np.int64(BEAMS)})
     assert [[(beam.tokens, beam.finish_reason) for beam in beams] for beams in found] == [[([], "nan")]] * 2
 
 

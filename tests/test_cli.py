@@ -134,6 +134,7 @@ def test_stop_ends_the_text_whether_or_not_it_is_a_whole_token(run):
         (["w1", "--top-p", "2"], "top_p=2.0 must be a number from 0 to 1"),
         (["w1", "--samples", "0"], "--samples is 0"),
         (["w1", "--samples", "2"], "add --temperature"),
+        (["w1", "--top-k", "5"], "--top-k does nothing at the default temperature"),
         (["w1", "--beams", "2", "--lookup"], "--beams does not go with --lookup"),
         (["w1", "--beams", "2", "--stop", "w2"], "--beams does not go with --stop"),
         (["w1", "--stop", ""], "--stop is empty"),
@@ -190,6 +191,12 @@ def test_running_out_of_memory_is_one_line_and_a_failure(run, monkeypatch, error
 
 def test_a_prompt_is_never_read_as_a_template(folder):
     assert load_chat_template(str(folder))("{{ 1 + 1 }} <&>") == "user {{ 1 + 1 }} <&> assistant"
+
+
+def test_a_template_is_told_that_there_are_no_tools_or_documents(tmp_path):
+    template = "{% if tools is not none or documents is not none %}Use these: {% endif %}{{ messages[0].content }}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    assert load_chat_template(str(tmp_path))("hello") == "hello"
 
 
 def test_json_lines_hold_strings_or_objects(tmp_path):

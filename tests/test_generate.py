@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 from jaxattn import job, models
+from jaxattn.beam_search import beam_search
 from jaxattn.generate import generate
 from jaxattn.rotary import Rotary
 from jaxattn.step import Capacity, PromptLookup, Relaxed, Request, ThinkingLimit
@@ -128,6 +129,21 @@ def test_options_take_one_value_or_one_for_each_prompt():
     ]
 
 
+def test_every_prompt_may_ask_for_the_models_end_tokens():
+    requests = job.make_requests(Toy(TOY.table, end_tokens=(9,)), [[1], [2]], {"end_tokens": [None, None]})
+    assert [request.end_tokens for request in requests] == [(9,), (9,)]
+
+
+def test_sizes_may_be_arrays():
+    assert {Capacity(batch=np.int64(2), max_length=8, pages=jnp.array(4))} == {Capacity(batch=2, max_length=8, pages=4)}
+
+
+@pytest.mark.parametrize("decode", [generate, beam_search])
+def test_a_models_name_is_no_model(decode):
+    with pytest.raises(ValueError, match=r"model is a str, which has no vocab_size; .*models\.load"):
+        decode("a name", [[1]])
+
+
 def test_no_prompts_give_no_completions():
     assert generate(TOY, []) == []
 
@@ -162,6 +178,7 @@ def test_no_prompts_give_no_completions():
         ([[1]], {"max_batch": 0}, "max_batch=0"),
         ([[1]], {"samples": 0}, "samples=0"),
         ([[1]], {"draft": "small"}, "draft='small' must be a model or a drafter"),
+        ([[1]], {"draft": PromptLookup}, r"must be a model or a drafter, such as .*PromptLookup\(\)"),
         ([[1]], {"draft": Toy(TOY.table[:, :5])}, "draft has vocab_size=5"),
         ([[1]], {"relaxed": Relaxed()}, "draft=None"),
         ([[1]], {"relaxed": True, "draft": PromptLookup()}, "relaxed=True must be"),

@@ -36,10 +36,13 @@ class Capacity:
     max_stop: int = 8
 
     def __post_init__(self) -> None:
-        for name in "batch", "max_length", "page_size", "prefill_tokens", "max_banned", "max_stop":
-            check_number(name, getattr(self, name), 1, MAX_LENGTH, whole=True)
+        sizes = "batch", "max_length", "page_size", "prefill_tokens", "max_banned", "max_stop"
+        limits = dict.fromkeys(sizes, MAX_LENGTH)
         if self.pages is not None:
-            check_number("pages", self.pages, 1, 2**31 - 1, whole=True)
+            limits["pages"] = 2**31 - 1
+        for name, limit in limits.items():
+            check_number(name, getattr(self, name), 1, limit, whole=True)
+            object.__setattr__(self, name, int(getattr(self, name)))  # An array would not be hashable.
 
     def pages_for(self, tokens: int) -> int:
         """The pages that `tokens` fill."""

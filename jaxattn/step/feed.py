@@ -44,6 +44,16 @@ class Model(Cached, Protocol):
         """The next token's logits."""
 
 
+def check_model(model: object) -> None:
+    """Refuse what lacks a member that the step uses."""
+    for member in "vocab_size", "windows", "init_caches", "extend", "logits":
+        if not hasattr(model, member):
+            raise ValueError(
+                f"model is a {type(model).__name__}, which has no {member}; "
+                "give a model from jaxattn.models.load, or one with the members of jaxattn.step.Model"
+            )
+
+
 class Feed(NamedTuple):
     """One pass of a model: `counts` tokens of each row, from position `start`, packed or padded to `shape`."""
 

@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Int
 
 from jaxattn.cache import KVCache, copy_pages
 from jaxattn.cache.pool import PagePool
-from jaxattn.checks import check_number
+from jaxattn.checks import as_indices, check_number, check_shape
 from jaxattn.step.capacity import Capacity
 from jaxattn.step.drafters import Drafter, Memory
-from jaxattn.step.feed import Cached, Model
+from jaxattn.step.feed import Cached, Model, check_model
 from jaxattn.step.request import Request
 from jaxattn.step.rows import Rows, pack_rows
 from jaxattn.step.schedule import Pools, preempt_rows, reach
@@ -48,6 +48,9 @@ class State:
         """A state with every row empty. Give the step the same drafter."""
         if jax.dtypes.canonicalize_dtype(int) != jnp.int32:
             raise ValueError("jax_enable_x64 is on, but the step needs int32; use `with jax.enable_x64(False):`")
+        check_model(model)
+        if not isinstance(drafter, Drafter | None):
+            raise ValueError(f"drafter is a {type(drafter).__name__}; give a Drafter, such as DraftModel(model)")
         windows = (*model.windows, *(drafter.windows if drafter else ()))
         pools = tuple(
             PagePool.create(
@@ -72,6 +75,10 @@ class State:
 
         Rows in `hold` stop before the last token of their prompt, until `fork` gives them a stream.
         """
+        if not isinstance(requests, Mapping) or not all(isinstance(x, Request | None) for x in requests.values()):
+            raise ValueError(f"requests={requests!r:.60} must map rows to requests, as in {{0: Request(prompt)}}")
+        if others := [row for row in hold if requests.get(row) is None]:
+            raise ValueError(f"hold names row {others[0]}, which gets no request; a row is held as it is admitted")
         for row, request in requests.items():
             check_number("row", row, 0, self.capacity.batch - 1, whole=True)
             if request is not None:
@@ -89,6 +96,10 @@ class State:
 
     def preempt(self, mask: Bool[Array, " batch"]) -> Self:
         """Take the pages of the rows in `mask`. They compute their caches again, and go on as they would have."""
+        mask = jnp.asarray(mask)
+        if mask.dtype != jnp.bool_:
+            raise ValueError(f"mask has dtype {mask.dtype}; use bool, such as jnp.arange(batch) == row")
+        check_shape("mask", mask, batch=self.capacity.batch)
         rows, pools = preempt_rows(self.rows, self.pools, mask)
         return self.replace(rows=rows, pools=pools)
 
@@ -101,10 +112,11 @@ class State:
         Copies sample alike until they get different `streams` of randomness; a request starts on stream 0. A row that
         is given a stream is no longer held, and -1 leaves a row as it was copied.
         """
-        row = jnp.arange(len(parents))
+        parents, row = as_indices("parents", parents, batch=self.capacity.batch), jnp.arange(self.capacity.batch)
         rows, notes = jax.tree.map(lambda x: x[parents], (self.rows, self.memory.notes))
         rows = rows._replace(rank=_ranks(2 * rows.rank + (parents != row).astype(jnp.int32)))
         if streams is not None:
+            streams = as_indices("streams", streams, batch=self.capacity.batch)
             stream = jnp.where(streams < 0, rows.stream, streams.astype(jnp.uint32))
             rows = rows._replace(stream=stream, is_held=rows.is_held & (streams < 0))
         pools, copies = zip(*(pool.fork(parents, self.rows.cached) for pool in self.pools), strict=True)

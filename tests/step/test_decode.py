@@ -273,6 +273,25 @@ def test_admission_refuses_what_the_state_cannot_hold():
         state.admit({4: Request([1])})
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda state: state.admit([Request([1])]), "must map rows to requests"),
+        (lambda state: state.admit({0: [1, 2]}), "must map rows to requests"),
+        (lambda state: state.admit({0: Request([1])}, hold=[1]), "hold names row 1, which gets no request"),
+        (lambda state: state.preempt(ints(2)), "mask has dtype int32"),
+        (lambda state: state.preempt([True]), r"mask has shape \(1,\); it must be \[batch=4\]"),
+        (lambda state: fork(state, ints(0, 0)), r"parents has shape \(2,\)"),
+        (lambda state: fork(state, ints(0, 0, 0, 0), ints(1)), r"streams has shape \(1,\)"),
+        (lambda _: State.create(TOY, SMALL, NEARLY_TOY), r"drafter is a Toy; .*DraftModel\(model\)"),
+        (lambda _: State.create({"weights": TOY.table}, SMALL), "model is a dict, which has no vocab_size"),
+    ],
+)
+def test_a_slip_in_a_loop_of_ones_own_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(State.create(TOY, SMALL))
+
+
 def test_a_row_with_no_token_left_to_choose_ends_without_a_banned_one():
     toy = Toy(np.where(np.arange(TOY.vocab_size) == 3, TOY.table, np.float32("-inf")))
     requests = Request([1], banned_tokens=[0, 3]), Request([1], end_tokens=[3], min_new_tokens=1, temperature=1.0)
