@@ -10,6 +10,7 @@ import pytest
 from jaxattn import models
 from jaxattn.batch import Batch
 from tests.models.checkpoints import LLAMA, SIZES, random_tensors, reference_logits, write_checkpoint
+from tests.step.fixtures import quick_compilation  # noqa: F401
 
 TENSORS = random_tensors(LLAMA)
 TIED = LLAMA | {"tie_word_embeddings": True}

@@ -1,4 +1,4 @@
-"""For the modules that compile whole steps."""
+"""For the modules that compile whole steps or many layers."""
 
 import contextlib
 from unittest import mock
@@ -11,7 +11,7 @@ from jaxattn.generate import _Loop
 
 @pytest.fixture(autouse=True)
 def quick_compilation():
-    """On a CPU, optimising a step's machine code takes far longer than these tests run it. Import this to use it."""
+    """On a CPU, optimising machine code takes far longer than these tests run it. Import this to use it."""
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
     yield
