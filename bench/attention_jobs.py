@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,6 @@ import numpy as np
 import jaxattn
 from bench.shapes import Shape
 from bench.timing import latency_us, threaded, time_us
-from jaxattn.attention.kernels.decode_mma import MmaWorker
 from tests import reference
 
 CALLS = 32
@@ -100,16 +98,6 @@ def ours(cache_type: str, shape: Shape, q_len: int = 1, calls: int = CALLS, **op
         check,
         calls,
     )
-
-
-def mma_with_workers(count: int, cache_type: str, shape: Shape) -> Callable[[], dict]:
-    """The mma kernel with this many workers on each multiprocessor, whether they fit there at once or not."""
-    jax.clear_caches()  # or another job's trace would stand in for this one's
-    try:
-        with mock.patch.object(MmaWorker, "resident", return_value=count):
-            return ours(cache_type, shape, implementation="mosaic_mma")
-    finally:
-        jax.clear_caches()
 
 
 def cudnn(shape: Shape) -> Callable[[], dict]:

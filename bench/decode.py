@@ -1,8 +1,6 @@
 """Times `paged_attention` beside its peers on a GPU, and writes bench/results/decode.json.
 
 The bare read needs PyTorch, and XQA and fa2 need flashinfer-python as well. Without them those columns are left out.
-
-With --mma it times implementation="mosaic_mma" instead, without the peers, and writes decode_mma.json.
 """
 
 import argparse
@@ -30,9 +28,10 @@ def binary_tree(tokens: int) -> np.ndarray:
     return mask
 
 
-def our_jobs(**common: object) -> dict[tuple[str, str], turns.Job]:
-    ours, base = partial(under_jax, "ours", **common), MAIN["64 × 4k"]
+def our_jobs() -> dict[tuple[str, str], turns.Job]:
+    ours, base = partial(under_jax, "ours"), MAIN["64 × 4k"]
     jobs = {(name, kind): partial(ours, kind, shape) for name, shape in MAIN.items() for kind in ("int8", "bf16")}
+    jobs |= {(name, "mma int8"): partial(ours, "int8", x, implementation="mosaic_mma") for name, x in MAIN.items()}
     jobs |= {(name, "int8"): partial(ours, "int8", shape) for name, shape in OTHER.items()}
     options = {
         "soft cap": {"logits_soft_cap": 30.0},
@@ -48,29 +47,19 @@ def our_jobs(**common: object) -> dict[tuple[str, str], turns.Job]:
     return jobs
 
 
-def mma_jobs() -> dict[tuple[str, str], turns.Job]:
-    """Our jobs on the mma kernel, and some again with each number of workers per multiprocessor, to tune that."""
-    jobs = our_jobs(implementation="mosaic_mma")
-    for name, kind in [("64 × 4k", "int8"), ("64 × 4k", "bf16"), ("8 × 2k", "int8"), ("64 × 4k, head size 64", "int8")]:
-        for count in (2, 3, 4):
-            job = partial(under_jax, "mma_with_workers", count, kind, (MAIN | OTHER)[name])
-            jobs[name, f"{kind}, {count} workers"] = job
-    return jobs
-
-
 def jax_peer_jobs() -> dict[tuple[str, str], turns.Job]:
     jobs = {(name, "cudnn bf16"): partial(under_jax, "cudnn", shape) for name, shape in MAIN.items()}
     xla = partial(under_jax, "ours", "int8", implementation="xla", calls=2)  # it takes milliseconds
     return jobs | {(name, "xla int8"): partial(xla, shape) for name, shape in MAIN.items()}
 
 
-def torch_peer_groups(flashinfer: list[tuple[str, str]]) -> list[dict[tuple[str, str], turns.Job]]:
+def torch_peer_groups() -> list[dict[tuple[str, str], turns.Job]]:
     groups = []
     if importlib.util.find_spec("torch"):
         groups.append(
             {(name, "bare read"): partial(peers.bare_read, shape) for name, shape in reversed((MAIN | OTHER).items())}
         )
-    for peer in flashinfer if importlib.util.find_spec("flashinfer") else ():
+    for peer in FLASHINFER if importlib.util.find_spec("flashinfer") else ():
         groups.append(
             {(name, " ".join(peer)): partial(peers.flashinfer_decode, *peer, x) for name, x in reversed(MAIN.items())}
         )
@@ -79,21 +68,18 @@ def torch_peer_groups(flashinfer: list[tuple[str, str]]) -> list[dict[tuple[str,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mma", action="store_true")
     parser.add_argument("--processes", type=int, default=min(14, os.cpu_count() or 1), help="fewer need less memory")
     arguments = parser.parse_args()
-    peer_jobs, ours, flashinfer = ({}, mma_jobs(), []) if arguments.mma else (jax_peer_jobs(), our_jobs(), FLASHINFER)
     # The small shapes go last in their processes, well after the previous process has let go of the GPU.
-    jobs = peer_jobs | dict(reversed(ours.items()))
-    results = turns.run([*turns.deal(jobs, arguments.processes), *torch_peer_groups(flashinfer)])
+    jobs = jax_peer_jobs() | dict(reversed(our_jobs().items()))
+    results = turns.run([*turns.deal(jobs, arguments.processes), *torch_peer_groups()])
     table: dict[str, dict] = {name: {} for name in MAIN | OTHER}
     for (shape, column), result in sorted(results.items()):
         table[shape][column] = result
 
     from bench.timing import write_results
 
-    name = "decode_mma" if arguments.mma else "decode"
-    print(write_results(name, table, packages=("torch", "flashinfer-python", "nvidia-cudnn-cu13")))
+    print(write_results("decode", table, packages=("torch", "flashinfer-python", "nvidia-cudnn-cu13")))
     # XQA rounds its queries and probabilities to fp8, and the other peers to bf16.
     bounds = {"xqa fp8": 6e-2} | dict.fromkeys(["xqa int8", "xqa bf16", "fa2 fp8", "fa2 bf16", "cudnn bf16"], 1e-2)
     wrong = [key for key, x in results.items() if "failed" in x or not x.get("error", 0) <= bounds.get(key[1], 4e-3)]

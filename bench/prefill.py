@@ -15,8 +15,6 @@ from bench.shapes import K, Shape
 from bench.timing import threaded, time_us, write_results
 from tests import reference
 
-PREFILL = "mosaic_prefill"
-
 
 def timer(attend: Callable, q: np.ndarray, make_caches: Callable, *rows: np.ndarray, calls: int) -> Callable[[], float]:
     """Chains `calls` calls over the caches in turn. A lone call keeps its queries, and so its spread of weights."""
@@ -52,12 +50,14 @@ def ours(
     attend = partial(jaxattn.paged_attention, **options)
 
     cache = jax.jit(make_cache)()
-    out, errors = np.asarray(attend(q, cache, *rows)).reshape(-1, *q.shape[-2:]), []
+    # The reference is slow, so it checks three tokens of the last key head.
+    group, errors = shape.q_heads // shape.kv_heads, []
+    asked, out = (np.asarray(x).reshape(-1, *q.shape[-2:])[:, -group:] for x in (q, attend(q, cache, *rows)))
     for token in {0, len(out) // 3, len(out) - 1}:
         row = np.searchsorted(counts.cumsum(), token, side="right")
-        k, v = jaxattn.read_kv(cache, table[row, None])
+        k, v = (x[:, :, -1:] for x in jaxattn.read_kv(cache, table[row, None]))
         seen = [lengths[row] - (counts.cumsum()[row] - 1 - token)]
-        want, _ = reference.attention(q.reshape(out.shape)[None, None, token], k, v, np.ones(k.shape[:2], bool), seen)
+        want, _ = reference.attention(asked[None, None, token], k, v, np.ones(k.shape[:2], bool), seen)
         errors.append(reference.relative_error(out[token], want[0, 0]))
 
     calls = 1 if counts.sum() >= K else CALLS
@@ -78,17 +78,17 @@ def cudnn(q_len: int, keys: int, *, is_causal: bool) -> Callable[[], dict]:
 
 
 def jobs() -> dict[str, turns.Job]:
-    prefill, sharing = partial(ours, implementation=PREFILL), (Shape((8 * K + 256,) * 64), [1] * 64)
+    sharing = Shape((8 * K + 256,) * 64), [1] * 64
     return {
-        "8k prompt": partial(prefill, Shape((8 * K,)), [8 * K]),
-        "8k prompt, conditioned": partial(prefill, Shape((8 * K,)), [8 * K], conditioned=True),
+        "8k prompt": partial(ours, Shape((8 * K,)), [8 * K]),
+        "8k prompt, conditioned": partial(ours, Shape((8 * K,)), [8 * K], conditioned=True),
         "8k prompt, cuDNN": partial(cudnn, 8 * K, 8 * K, is_causal=True),
-        "2k on 30k": partial(prefill, Shape((32 * K,)), [2 * K]),
+        "2k on 30k": partial(ours, Shape((32 * K,)), [2 * K]),
         # Its causal mask aligns top-left, so it gets as many keys as the mean query sees, and no mask.
         "2k on 30k, cuDNN": partial(cudnn, 2 * K, 31 * K, is_causal=False),
-        "63 × 4k and a chunk of 512": partial(prefill, Shape((4 * K,) * 64), [1] * 63 + [512]),
-        "63 × 4k": partial(prefill, Shape((4 * K,) * 63), [1] * 63),
-        "a chunk of 512": partial(prefill, Shape((4 * K,)), [512]),
+        "63 × 4k and a chunk of 512": partial(ours, Shape((4 * K,) * 64), [1] * 63 + [512]),
+        "63 × 4k": partial(ours, Shape((4 * K,) * 63), [1] * 63),
+        "a chunk of 512": partial(ours, Shape((4 * K,)), [512]),
         "shared 8k prefix, share_prefix": partial(ours, *sharing, shared_pages=128, share_prefix=True),
         "shared 8k prefix": partial(ours, *sharing, shared_pages=128),
         "distinct 8k prefixes": partial(ours, *sharing),

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks.md from bench/results/decode*.json, and draws docs/decode.png."""
+"""Prints the decode tables of docs/benchmarks.md from bench/results/decode.json, and draws docs/decode.png."""
 
 import json
 import statistics
@@ -44,17 +44,6 @@ def plot(results: dict, card: str) -> None:
     figure.savefig("docs/decode.png", dpi=110)
 
 
-def mma_table(record: dict) -> None:
-    rows = []
-    for shape, results in record["results"].items():
-        read_us = results.get("bare read", {}).get("us")
-        for name, x in results.items():
-            if "error" in x:
-                share = f"{read_us / x['us']:.0%}" if read_us and name.startswith("int8") else ""
-                rows.append([shape, name, f"{x['us']:.1f}", share, f"{x['error']:.1e}"])
-    print_table(["Shape", f"mosaic_mma on an {record['card']}", "µs", "Share of the bare-read rate", "Error"], rows)
-
-
 def main() -> None:
     record = json.loads((RESULTS / "decode.json").read_text(encoding="utf-8"))
     results = record["results"]
@@ -62,8 +51,11 @@ def main() -> None:
         results, EIGHT_BIT | {"xla int8": "our XLA path", "bare read": "bare read"}, ["xqa fp8"], "ours / XQA fp8"
     )
     comparison(results, SIXTEEN_BIT, list(SIXTEEN_BIT)[1:], "ours / best")
-    if "lone_us" in results["1 × 4k"]["int8"]:
-        print_table(["Shape", *MAIN], [["µs", *(f"{results[shape]['int8']['lone_us']:.0f}" for shape in MAIN)]])
+    rows = []
+    for shape in MAIN:
+        hopper, mma, read = (results[shape][x] for x in ("int8", "mma int8", "bare read"))
+        rows.append([shape, f"{hopper['lone_us']:.0f}", f"{mma['us']:.1f}", f"{read['us'] / mma['us']:.0%}"])
+    print_table(["Shape", "A lone call", '`"mosaic_mma"`', "Its share of the bare-read rate"], rows)
     others = {shape: (results[shape]["int8"]["us"], results[shape]["bare read"]["us"]) for shape in OTHER}
     rows = [[shape, f"{us:.1f}", f"{read / us:.0%}"] for shape, (us, read) in others.items()]
     print_table(["Shape", "µs", "Share of the bare-read rate"], rows)
@@ -72,8 +64,6 @@ def main() -> None:
     rows = [[name, f"{us:.1f}", f"{us / base['int8']['us']:.2f}"] for name, us in options.items()]
     print_table(["Option", "µs", "Against plain int8"], rows)
     plot(results, record["card"])
-    if (RESULTS / "decode_mma.json").exists():
-        mma_table(json.loads((RESULTS / "decode_mma.json").read_text(encoding="utf-8")))
 
 
 if __name__ == "__main__":

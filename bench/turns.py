@@ -5,6 +5,7 @@ A job is a function that prepares, and returns the function that measures.
 
 import multiprocessing
 import os
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -16,7 +17,7 @@ PATIENCE_S = float(os.environ.get("JAXATTN_BENCH_PATIENCE", 600))
 
 def run(groups: list[dict[object, Job]]) -> dict[object, dict]:
     """Each group gets a process. A job that fails gives {"failed": why}, and the others go on."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1"}  # they share the GPU and the cores
     context, workers = multiprocessing.get_context("spawn"), []
     for group in filter(None, groups):
         ours, theirs = context.Pipe()
@@ -24,7 +25,11 @@ def run(groups: list[dict[object, Job]]) -> dict[object, dict]:
         process.start()
         theirs.close()
         workers.append((group, process, ours))
-    ready = [_receive(pipe) is not None for _, _, pipe in workers]
+    deadline = time.monotonic() + PATIENCE_S
+    ready = [_receive(pipe, deadline - time.monotonic()) is not None for _, _, pipe in workers]
+    for (_, process, _), is_alive in zip(workers, ready, strict=True):
+        if not is_alive:
+            process.kill()  # or it would disturb the others' times
     results = {}
     for (group, process, pipe), is_alive in zip(workers, ready, strict=True):
         if is_alive:
@@ -43,9 +48,9 @@ def deal(jobs: dict[object, Job], processes: int) -> list[dict[object, Job]]:
     return [dict(list(jobs.items())[i::processes]) for i in range(processes)]
 
 
-def _receive(pipe: Connection) -> dict | None:
+def _receive(pipe: Connection, seconds: float = PATIENCE_S) -> dict | None:
     try:
-        return pipe.recv() if pipe.poll(PATIENCE_S) else None
+        return pipe.recv() if pipe.poll(max(seconds, 0)) else None
     except (EOFError, ConnectionError):
         return None
 

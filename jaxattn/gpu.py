@@ -1,12 +1,17 @@
 """What the Mosaic GPU kernels share on every card: their launch and register layouts."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, vector
 
 type Ref = Any
 
@@ -35,11 +40,16 @@ def on_gpu_else[T](on_gpu: Callable[[], T], elsewhere: Callable[[], T]) -> T:
     return lax.platform_dependent(cuda=on_gpu, default=elsewhere)
 
 
-def launch(body: Callable[..., None], *, blocks: int, barriers: bool = True, **declarations: Any) -> Callable[..., Any]:
-    """A kernel of one warpgroup per block, with explicit layouts. One that reads nothing it wrote needs no barriers."""
+def launch(
+    body: Callable[..., None], *, blocks: int, warpgroups: int = 1, barriers: bool = True, **declarations: Any
+) -> Callable[..., Any]:
+    """A kernel with explicit layouts. Without `barriers`, it must order its own reads and writes of shared memory."""
     params = plgpu.CompilerParams(
         approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=not barriers
     )
+    if warpgroups > 1:  # They reduce only within warps, which takes no shared memory.
+        params = dataclasses.replace(params, reduction_scratch_bytes=0)
+        declarations |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     return plgpu.kernel(body, grid=(blocks,), grid_names=("block",), compiler_params=params, **declarations)
 
 
@@ -92,6 +102,28 @@ def iota(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
 def signed(x: jax.Array) -> jax.Array:
     """An int32 `x` that compares as one. Mosaic (JAX 0.11.2 to 0.12.1) makes `where(vector, scalar, y)` unsigned."""
     return x.astype(jnp.uint32).astype(jnp.int32)
+
+
+def as_float16(x: jax.Array, layout: Any) -> jax.Array:
+    """An 8-bit `x`, exactly. For int8 that takes a third of the instructions that Pallas's own operations would."""
+    if x.dtype != jnp.int8:
+        return x.astype(jnp.float16)
+
+    @plgpu.inline_mgpu(arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(x.shape, jnp.dtype(jnp.float16), layout))
+    def plus_1152(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        registers = np.frompyfunc(_plus_1152, 1, 1)(x.registers)
+        return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
+
+    return plus_1152(x) - 1152
+
+
+def _plus_1152(register: ir.Value) -> ir.Value:
+    """Adds 128 to each byte, four at once, and makes it the low byte of the float16 1024, which is 0x6400."""
+    (size,) = ir.VectorType(register.type).shape
+    signs = mgpu.c(0x80808080 - 2**32, ir.VectorType.get((size // 4,), ir.IntegerType.get_signless(32)))
+    unsigned = vector.bitcast(register.type, arith.xori(vector.bitcast(signs.type, register), signs))
+    pairs = vector.interleave(unsigned, mgpu.c(0x64, register.type))
+    return vector.bitcast(ir.VectorType.get((size,), ir.F16Type.get()), pairs)
 
 
 def split(x: jax.Array, pieces: int, axis: int) -> list[jax.Array]:

@@ -10,6 +10,8 @@ from jaxattn import gpu, hopper
 
 # Several pytest workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Each warpgroup in the interpreter blocks one of XLA's CPU threads, so a machine of few cores would deadlock.
+os.environ.setdefault("PJRT_NPROC", "8")
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 # A GPU multiplies float32 matrices in tf32 unless told otherwise.
@@ -52,6 +54,7 @@ def interpreted(monkeypatch):
     if jax.default_backend() != "cpu" or jax.__version_info__ < (0, 12):
         pytest.skip("needs a GPU that the kernel supports, or the CPU interpreter of JAX 0.12")
     monkeypatch.setattr(gpu, "multiprocessors", lambda: 1)  # a few workers, which must split and share rows
+    monkeypatch.setattr(gpu, "as_float16", lambda x, layout: x.astype("float16"))  # it is not Pallas
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")):
         yield
 

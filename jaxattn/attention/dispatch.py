@@ -24,7 +24,7 @@ from jaxattn.cache.kv_cache import KVCache
 
 INVARIANT_WIDTH = 8  # query tokens of a block under batch_invariant
 SHORT, LONG = range(1, 33), range(33, 2**31)  # new tokens of the rows for the decode kernel, and for the prefill kernel
-MIXED_QUERIES = 16  # of a decode worker beside the prefill kernel; up to here, a row of one token loses 5% at most
+MIXED_QUERIES = 8  # of a decode worker beside the prefill kernel; up to here, a row of one token loses no speed
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "batch_invariant", "implementation"))
@@ -111,10 +111,12 @@ class _Call:
         return _Result(*merge_attention(own.out, own.lse, out.reshape(own.out.shape), lse), own.is_real)
 
     def run(self, implementation: Implementation) -> _Result:
-        if implementation != "mosaic_prefill" or not self.suits_prefill():
-            return self.run_on({"xla": xla, "mosaic_mma": mosaic_mma}.get(implementation, mosaic), ANY_SIZE)
-        blocks, unblock = self.blocks(mosaic_prefill.width(self.cache.head_dim), LONG)
-        results = mosaic_prefill.attend(self.q, blocks, self.cache, self.slopes, self.scoring, self.dtype)
+        if implementation != "mosaic" or not self.suits_prefill():
+            return self.run_on({"xla": xla, "mosaic": mosaic, "mosaic_mma": mosaic_mma}[implementation], ANY_SIZE)
+        blocks, unblock = self.blocks(mosaic_prefill.WIDTH, LONG)
+        results = mosaic_prefill.attend(
+            self.q, blocks, self.cache, self.slopes, self.scoring, self.batch_invariant, self.dtype
+        )
         long = _Result.of(blocks, unblock, *results)
         if self.batch.q_lengths is None:
             return long
@@ -126,8 +128,8 @@ class _Call:
         )
 
     def suits_prefill(self) -> bool:
-        *shape, q_heads, head_dim = self.q.shape
-        workers = math.prod(shape[:-1]) * math.ceil(shape[-1] / mosaic_prefill.width(head_dim)) * q_heads
+        *shape, q_heads, _ = self.q.shape
+        workers = math.prod(shape[:-1]) * math.ceil(shape[-1] / mosaic_prefill.WIDTH) * q_heads
         # The prefill kernel cannot split a row's keys, so a few workers would leave the card idle.
         is_busy = self.batch_invariant or workers > gpu.multiprocessors() // 4
         return shape[-1] in LONG and self.batch.tree_mask is None and is_busy

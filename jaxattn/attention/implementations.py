@@ -10,14 +10,14 @@ from jaxattn import gpu, hopper
 from jaxattn.attention.kernels import mosaic, mosaic_mma
 from jaxattn.cache.kv_cache import KVCache
 
-type Implementation = Literal["xla", "mosaic", "mosaic_prefill", "mosaic_mma"]
+type Implementation = Literal["xla", "mosaic", "mosaic_mma"]
 
-DEFAULT_KERNELS: tuple[Implementation, ...] = ("mosaic",)  # best first; "mosaic_mma" has yet to run on a GPU
+KERNELS: tuple[Implementation, ...] = ("mosaic", "mosaic_mma")  # best first
 
 
 def choose_implementation(q: jax.Array | jax.ShapeDtypeStruct, cache: KVCache) -> Implementation:
     """What `paged_attention` picks for `implementation=None` on the default device."""
-    return next((name for name in DEFAULT_KERNELS if not _obstacle(name, cache)), "xla")
+    return next((name for name in KERNELS if not _obstacle(name, cache)), "xla")
 
 
 def checked_implementation(name: Implementation | None, q: jax.Array, cache: KVCache) -> Implementation:
@@ -26,26 +26,23 @@ def checked_implementation(name: Implementation | None, q: jax.Array, cache: KVC
     if name is None:
         name = choose_implementation(q, cache)
         if on_gpu and name == "xla":
-            obstacle = _obstacle(DEFAULT_KERNELS[-1], cache)
-            hint = "" if _obstacle("mosaic_mma", cache) else ' Or try the experimental implementation="mosaic_mma".'
-            _warn_once(
-                f"The Mosaic kernel does not support {obstacle}, so attention takes the much slower XLA path.{hint}"
-            )
-    elif name in ("mosaic", "mosaic_prefill", "mosaic_mma"):
+            obstacle = _obstacle(KERNELS[-1], cache)
+            _warn_once(f"The Mosaic kernels do not support {obstacle}, so attention takes the much slower XLA path.")
+    elif name in KERNELS:
         if obstacle := _obstacle(name, cache) if on_gpu else mosaic.obstacle(cache):
             raise NotImplementedError(f'implementation="{name}" does not support {obstacle}; use "xla"')
     elif name != "xla":
-        raise ValueError(f'implementation={name!r} must be None, "xla", "mosaic", "mosaic_prefill" or "mosaic_mma"')
+        raise ValueError(f'implementation={name!r} must be None, "xla", "mosaic" or "mosaic_mma"')
     return name
 
 
 def _obstacle(kernel: Implementation, cache: KVCache) -> str | None:
     """Why this kernel cannot read this cache on the default device, if it cannot."""
     device = f"the {jax.local_devices()[0].device_kind}"
-    if kernel != "mosaic_mma":
+    if kernel == "mosaic":
         return mosaic.obstacle(cache) if hopper.is_present() else f"{device} (it needs a Hopper GPU)"
     if (gpu.capability() or ()) < (8, 0):
-        return f"{device} (it needs an NVIDIA GPU of compute capability 8.0 or more)"
+        return f"{device} (an NVIDIA GPU of compute capability 8.0 or more is needed)"
     return mosaic_mma.obstacle(cache)
 
 

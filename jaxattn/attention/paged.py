@@ -64,8 +64,8 @@ def paged_attention(
         return_lse: Also return the float32 log-sum-exp of each token and head; -inf where nothing is visible.
         batch_invariant: Makes a row's bits independent of its batch mates, its slot, its pages and the table's width.
         share_prefix: Reads the pages that all rows begin with once for the whole batch. It changes only the speed.
-        implementation: "xla", "mosaic" for the Hopper kernel, or the experimental "mosaic_prefill", which adds a kernel
-            for long queries, and "mosaic_mma", for other cards. None picks "mosaic" where it applies.
+        implementation: "mosaic" for Hopper's kernels, "mosaic_mma" for any NVIDIA card since Ampere, or "xla". None
+            picks the first of those that applies.
 
     Returns:
         The output, with the shape and dtype of `q`; with `return_lse`, the output and the log-sum-exp.

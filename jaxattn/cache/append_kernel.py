@@ -15,7 +15,7 @@ from jaxattn import gpu
 from jaxattn.cache.conditioning import PIECE, mix_pieces, piece_signs
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.cache.quantize import absmax_scale, saturate
-from jaxattn.gpu import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
+from jaxattn.gpu import PER_COLUMN, PER_ROW, Ref, load, spread
 
 
 def supports(cache: KVCache) -> bool:
@@ -31,8 +31,8 @@ def write_tokens(
         jax.new_ref, (cache._keys, cache._values, cache._scales, cache._overflowed)
     )
 
-    def mixed(k_gmem: Ref, signs_gmem: Ref) -> list[jax.Array]:
-        signs = load(signs_gmem, WGMMA)
+    def mixed(k_gmem: Ref) -> list[jax.Array]:
+        signs = piece_signs(cache.head_dim)
         k = mix_pieces([load(k_gmem.at[piece], PER_COLUMN) for piece in pieces], cache.head_dim)
         return [(signs * spread(piece, signs.shape, 1)).sum(axis=1) for piece in k]
 
@@ -42,12 +42,12 @@ def write_tokens(
         scale = absmax_scale(functools.reduce(jnp.maximum, map(jnp.abs, x)).max(), cache.dtype)
         return [saturate(piece / scale, cache.dtype, cache._rounding) for piece in x], scale
 
-    def append(kv_gmem: Ref, places_gmem: Ref, signs_gmem: Ref | None) -> None:
+    def append(kv_gmem: Ref, places_gmem: Ref) -> None:
         token, head = gpu.block_indices(cache.kv_heads)
         page, strip, slot, is_lost = (places_gmem[token, i] for i in range(4))
         k, v = ([load(kv_gmem.at[i, token, head, piece], PER_ROW) for piece in pieces] for i in range(2))
-        if signs_gmem is not None:
-            k = mixed(kv_gmem.at[0, token, head], signs_gmem)
+        if cache._conditioning is not None:
+            k = mixed(kv_gmem.at[0, token, head])
         (k, k_scale), (v, v_scale) = encode(k), encode(v)
 
         @pl.when(page >= 0)
@@ -66,7 +66,6 @@ def write_tokens(
 
     places = jnp.stack(jnp.broadcast_arrays(page, *jnp.divmod(offset, cache._strip), is_lost.astype(jnp.int32)), axis=1)
     # As one array, k and v come from one fusion: otherwise slicing v out of the projection takes a launch of its own.
-    operands = jnp.stack([k, v]), places, cache._conditioning and piece_signs(cache.head_dim)
-    gpu.launch(append, blocks=len(k) * cache.kv_heads, barriers=False)(*operands)
+    gpu.launch(append, blocks=len(k) * cache.kv_heads, barriers=False)(jnp.stack([k, v]), places)
     keys, values, scales, overflowed = jax.tree.map(jax.freeze, (keys_gmem, values_gmem, scales_gmem, overflowed_gmem))
     return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales, _overflowed=overflowed)

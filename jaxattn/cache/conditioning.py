@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxattn import gpu
+
 PIECE = 64  # channels that a kernel mixes at once
 
 
@@ -46,8 +48,13 @@ def mix_pieces(pieces: list[jax.Array], head_dim: int) -> list[jax.Array]:
     ]
 
 
-def piece_signs(head_dim: int) -> np.ndarray:
-    return _signs(PIECE, min(_block(head_dim), PIECE))
+def piece_signs(head_dim: int) -> jax.Array:
+    """`_signs` of one piece, made inside a kernel, where that is quicker than a load."""
+    block, (row, column) = min(_block(head_dim), PIECE), (gpu.iota((PIECE, PIECE), axis) for axis in range(2))
+    # The sign is the parity of the six bits that row and column share. 0x96 is a table of the parity of three.
+    shared = row & column & (block - 1)
+    signs = 1 - 2 * ((0x96 >> ((shared ^ (shared >> 3)) & 7)) & 1)
+    return (signs if block == PIECE else jnp.where((row ^ column) < block, signs, 0)).astype(jnp.float32)
 
 
 @jax.tree_util.register_dataclass

@@ -91,7 +91,7 @@ def test_the_mma_kernel_lowers_and_only_hopper_appends_with_a_kernel(card, case)
     assert lowered.count("@mosaic_gpu_v2") == (3 if card == "H100" else 2)
 
 
-@pytest.mark.parametrize(("kernel", "q_len"), [("mosaic", 1), ("mosaic_mma", 1), ("mosaic_prefill", 128)])
+@pytest.mark.parametrize(("kernel", "q_len"), [("mosaic", 1), ("mosaic_mma", 1), ("mosaic", 128)])
 def test_the_positions_of_small_pages_stay_signed(kernel, q_len, monkeypatch):
     """Only the lowering can lose an integer's sign, so the interpreter would not show it."""
     visible, signs = Scoring.visible, []
@@ -114,18 +114,14 @@ def implementation_on(card, name=None, dtype=jnp.int8):
         return implementations.checked_implementation(name, np.zeros((1, 1, 1, 64)), cache)
 
 
-@pytest.mark.parametrize(
-    ("card", "dtype", "is_offered"),
-    [("A100", jnp.int8, True), ("L4", jnp.float8_e4m3fn, True), ("A100", jnp.float32, False), ("T4", jnp.int8, False)],
-)
-def test_other_cards_default_to_xla_and_hear_of_the_kernel_if_it_applies(card, dtype, is_offered):
+@pytest.mark.parametrize(("card", "dtype"), [("A100", jnp.float8_e4m3fn), ("H100", jnp.float32), ("T4", jnp.int8)])
+def test_what_no_kernel_can_do_takes_xla_with_one_warning(card, dtype):
     with pytest.warns(UserWarning, match="much slower XLA path") as warnings:
         assert implementation_on(card, dtype=dtype) == "xla"
-    assert ["mosaic_mma" in str(x.message) for x in warnings] == [is_offered]
+    assert len(warnings) == 1
 
 
-def test_listing_the_mma_kernel_makes_it_the_default_beside_hoppers(monkeypatch):
-    monkeypatch.setattr(implementations, "DEFAULT_KERNELS", ("mosaic", "mosaic_mma"))
+def test_each_card_gets_its_kernel():
     assert [implementation_on(card) for card in ("H100", "A100", "B200")] == ["mosaic", "mosaic_mma", "mosaic_mma"]
 
 

@@ -77,7 +77,7 @@ def test_odd_head_sizes_append_with_xla_and_attend_on_the_kernel(head_dim):
     ],
 )
 def test_append_and_prefill_lower(case):
-    assert lowered_layers(q_len=200, implementation="mosaic_prefill", **case).count("@mosaic_gpu_v2") == 2
+    assert lowered_layers(q_len=200, **case).count("@mosaic_gpu_v2") == 2
 
 
 def test_kernels_lower_in_64_bit_mode():

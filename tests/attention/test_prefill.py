@@ -19,7 +19,7 @@ def prefill(mosaic, monkeypatch):
     """Problems this small would leave a real card idle, and so go to the decode kernel."""
     monkeypatch.setattr(gpu, "multiprocessors", lambda: 1)
     dispatch.attend.clear_cache()
-    yield "mosaic_prefill"
+    yield mosaic
     dispatch.attend.clear_cache()
 
 
@@ -83,6 +83,19 @@ def test_options_match_the_reference(prefill, options):
     (problem.drop_pages() if "num_sink_tokens" in options else problem).check(prefill, tokens=135)
 
 
+@pytest.mark.parametrize(("k_size", "v_size"), [(1e7, 1e-12), (1e-9, 1e9)])
+def test_magnitudes_beyond_float16_and_a_negative_scale(prefill, k_size, v_size):
+    problem = Problem.random([200], q_len=40, heads=(1, 1), scale=-0.2)
+    k, v = read_kv(problem.cache, problem.page_table)
+    spread = 2.0 ** np.random.default_rng(0).integers(-6, 1, (1, 200, 1, 1)).astype(np.float32)
+    k, v = k[:, :200] * spread * k_size, v[:, :200] * spread[:, ::-1] * v_size
+    problem.q, problem.cache = (
+        (problem.q / k_size).astype(jnp.bfloat16),
+        append_kv(problem.cache, k, v, problem.page_table, [200]),
+    )
+    problem.check(prefill)
+
+
 def test_a_long_tree_stays_on_the_decode_kernel(prefill):
     Problem.random([50], q_len=40, heads=(1, 1), tree_mask=random_trees(np.random.default_rng(0), 1, 40)).check(prefill)
 
@@ -115,9 +128,8 @@ def test_an_invariant_prompt_keeps_its_bits_in_any_batch(prefill):
         np.testing.assert_array_equal(one[0], many[1])
 
 
-@pytest.mark.parametrize("name", ["xla", "mosaic", "prefill"])
-def test_a_prompt_in_chunks_matches_one_prefill(request, name):
-    implementation = name if name == "xla" else request.getfixturevalue(name)
+def test_a_prompt_in_chunks_matches_one_prefill(monkeypatch, implementation):
+    monkeypatch.setattr(gpu, "multiprocessors", lambda: 1)  # as in `prefill`
     whole = Problem.random([80, 64], [80, 1], q_len=80, heads=(1, 1), conditioned=True)
     want, _ = whole.expected()
     k, v = (np.asarray(x) for x in read_kv(whole.cache, whole.page_table))
@@ -140,7 +152,7 @@ def test_a_prompt_in_chunks_matches_one_prefill(request, name):
     assert not cache.overflowed
 
 
-@pytest.mark.parametrize("implementation", ["xla", pytest.param("mosaic_prefill", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("implementation", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
 def test_a_chunk_of_a_128k_prompt_needs_under_a_gigabyte(implementation):
     ones = np.ones((8, 128), np.float32)
     cache = jax.eval_shape(lambda: KVCache.create(pages=2048, kv_heads=8, head_dim=128, key_mean=ones, key_scale=ones))
@@ -156,4 +168,4 @@ def test_a_chunk_of_a_128k_prompt_needs_under_a_gigabyte(implementation):
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16])
 def test_full_size_heads_on_every_multiprocessor(dtype):
     shapes = {"heads": (32, 8), "head_dim": 128, "dtype": dtype, "conditioned": dtype == jnp.int8}
-    Problem.random([700, 2000, 1100], [1, 1100, 300], q_len=1100, **shapes).check("mosaic_prefill", tokens=1408)
+    Problem.random([700, 2000, 1100], [1, 1100, 300], q_len=1100, **shapes).check("mosaic", tokens=1408)

@@ -36,7 +36,6 @@ class Scratch(NamedTuple):
     whole_smem: Ref
     part_smem: Ref
     signs_smem: Ref | None
-    signs_loaded: Ref | None
     piece_terms: Ref | None
 
 
@@ -63,9 +62,9 @@ class HopperWorker(Worker):
     @staticmethod
     def scratch(operands: Operands, cache: KVCache, schedule: Schedule, out_dtype: DTypeLike) -> Scratch:
         columns, channels, dtype = schedule.columns, schedule.channels, cache.dtype
-        is_conditioned = operands.signs is not None
+        is_conditioned = cache._conditioning is not None
         return Scratch(
-            ring=Ring.declare(cache, channels),
+            ring=Ring.declare(cache, channels, STAGES),
             q_smem=plgpu.SMEM((columns, channels), operands.q.dtype),
             q_loaded=plgpu.Barrier(),
             q_terms=terms.buffer(channels, columns, dtype, contracted=cache._keys.shape[-1]),
@@ -73,7 +72,6 @@ class HopperWorker(Worker):
             whole_smem=plgpu.SMEM((columns, channels), out_dtype),
             part_smem=plgpu.SMEM((columns, channels), jnp.float32),
             signs_smem=hopper.operand((PIECE, PIECE), dtype) if is_conditioned else None,
-            signs_loaded=plgpu.Barrier() if is_conditioned else None,
             piece_terms=terms.buffer(PIECE, channels // PIECE * columns, dtype) if is_conditioned else None,
         )
 
@@ -87,15 +85,11 @@ class HopperWorker(Worker):
 
     def start(self, first: Cursor) -> Cursor:
         plan, tiles, ahead = self.plan, self.tiles, first
-        # The small copies go first, or they would queue behind every worker's tiles.
-        if self.gmem.signs is not None:
-            hopper.copy_in(self.gmem.signs, self.smem.signs_smem, self.smem.signs_loaded)
+        # The queries go first, or they would queue behind every worker's tiles.
         pl.when(plan.steps > 0)(lambda: self.fetch_q(first.block))
         for stage in range(STAGES):
             pl.when(stage < plan.steps)(functools.partial(tiles.fetch, tiles.look_up(ahead), stage))
             ahead = tiles.advance(ahead)
-        if self.smem.signs_loaded is not None:
-            plgpu.barrier_wait(self.smem.signs_loaded)
         return ahead
 
     def fetch_q(self, block: jax.Array) -> None:
@@ -104,7 +98,7 @@ class HopperWorker(Worker):
 
     def stage_q(self, block: jax.Array) -> jax.Array:
         plgpu.barrier_wait(self.smem.q_loaded)
-        return self.write_q(self.smem.q_smem, self.smem.signs_smem)
+        return self.write_q(self.smem.q_smem)
 
     def visit(self, run: Run, i: jax.Array, softmax: Softmax, ahead: Cursor) -> tuple[Softmax, Cursor]:
         tiles, ring, step = self.tiles, self.smem.ring, run.first_step + i

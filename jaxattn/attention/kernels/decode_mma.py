@@ -34,6 +34,7 @@ class Scratch(NamedTuple):
     rows_smem: Ref  # transposes a run's queries, and then its output
     q_terms: Ref
     weight_terms: Ref
+    signs_smem: Ref | None
     piece_terms: Ref | None
 
 
@@ -67,6 +68,7 @@ class MmaWorker(Worker):
     def scratch(operands: Operands, cache: KVCache, schedule: Schedule, out_dtype: DTypeLike) -> Scratch:
         columns, channels, dtype, fold = schedule.columns, schedule.channels, cache.dtype, cache._fold
         v_width = max(cache._values.shape[-1], 32 // dtype.itemsize)  # no swizzle spans fewer than 32 bytes
+        is_conditioned = cache._conditioning is not None
         return Scratch(
             k_smem=hopper.operand((TILE, cache._keys.shape[-1]), dtype),
             v_smem=hopper.operand((channels // fold, fold * TILE), dtype, contracted=v_width),
@@ -74,7 +76,8 @@ class MmaWorker(Worker):
             rows_smem=plgpu.SMEM((columns, channels), jnp.float32),
             q_terms=terms.buffer(channels, columns, dtype, contracted=cache._keys.shape[-1]),
             weight_terms=terms.buffer(TILE, columns, dtype),
-            piece_terms=None if operands.signs is None else terms.buffer(PIECE, channels // PIECE * columns, dtype),
+            signs_smem=hopper.operand((PIECE, PIECE), dtype) if is_conditioned else None,
+            piece_terms=terms.buffer(PIECE, channels // PIECE * columns, dtype) if is_conditioned else None,
         )
 
     def start(self, first: Cursor) -> Ahead:
@@ -107,16 +110,14 @@ class MmaWorker(Worker):
 
     def stage_q(self, block: jax.Array) -> jax.Array:
         self.copy_rows(self.gmem.q.at[block, self.head], self.smem.rows_smem.at[pl.ds(0, self.schedule.queries)])
-        signs = None if self.gmem.signs is None else gpu.load(self.gmem.signs, plgpu.Layout.MMA_LHS(self.cache.dtype))
-        return self.write_q(self.smem.rows_smem, signs)
+        return self.write_q(self.smem.rows_smem)
 
     def visit(self, run: Run, i: jax.Array, softmax: Softmax, ahead: Ahead) -> tuple[Softmax, Ahead]:
         keys = self.keys(run, ahead.tile)
         self.unload(ahead.tile, *ahead.data)
         further = self.look_past(ahead.following, ahead.cursor)
         data = self.fetch(ahead.following, run.first_step + i + 1 < self.plan.steps)
-        k = plgpu.load(self.smem.k_smem, layout=plgpu.Layout.MMA_LHS(self.cache.dtype))
-        softmax = self.add_tile(softmax, run, keys, k, self.smem.scales_smem, self.weighted_values)
+        softmax = self.add_tile(softmax, run, keys, self.smem.k_smem, self.smem.scales_smem, self.weighted_values)
         return softmax, Ahead(ahead.following, data, *further)
 
     def weighted_values(self, weights: jax.Array) -> jax.Array:

@@ -12,7 +12,6 @@ from jaxattn.attention.kernels.decode import HopperWorker
 from jaxattn.attention.kernels.schedule import Schedule, plan, round_up
 from jaxattn.attention.kernels.worker import Operands, Worker
 from jaxattn.attention.scoring import Scoring
-from jaxattn.cache.conditioning import piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
 
 
@@ -82,7 +81,6 @@ def attend(
         page_table=blocks.page_table,
         block_plan=block_plan,
         team_plan=team_plan,
-        signs=cache._conditioning and piece_signs(head_dim).astype(cache.dtype),
         positions=per_query(blocks.positions[..., None]),
         slopes=per_query(None if slopes is None else slopes[None, None]),
         dot_offset=per_query(blocks.dot_offset),

@@ -1,4 +1,4 @@
-"""The long rows of "mosaic_prefill": lays their query blocks out for the prefill kernel, and its results back."""
+"""The long rows of "mosaic": lays their query blocks out for the prefill kernel, and its results back."""
 
 import math
 
@@ -6,30 +6,32 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxattn import gpu
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.mosaic import pad_to
-from jaxattn.attention.kernels.prefill import Operands, attend_blocks, wide_dtype
+from jaxattn.attention.kernels.prefill import WIDTH, Operands, attend_blocks
 from jaxattn.attention.kernels.schedule import BlockPlan, count_tiles, round_up
 from jaxattn.attention.scoring import Scoring
-from jaxattn.cache.conditioning import piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
 
 
-def width(head_dim: int) -> int:
-    """Query tokens of a block. Their outputs take half of a worker's registers."""
-    return 128 if head_dim <= 128 else 64
-
-
 def attend(
-    q: jax.Array, blocks: QueryBlocks, cache: KVCache, slopes: jax.Array | None, scoring: Scoring, dtype: DTypeLike
+    q: jax.Array,
+    blocks: QueryBlocks,
+    cache: KVCache,
+    slopes: jax.Array | None,
+    scoring: Scoring,
+    batch_invariant: bool,
+    dtype: DTypeLike,
 ) -> tuple[jax.Array, jax.Array]:
     """The output and log-sum-exp of each block in use.
 
     The kernel reads `q` where it lies, since a copy into blocks would be sized for the most ragged batch possible.
     """
     q = q.reshape(-1, *q.shape[-2:])
+    tokens, q_heads, _ = q.shape
     if blocks.is_used is not None:  # then a block may reach past the last token
-        q = pad_to(q, 0, len(q) + blocks.positions.shape[1])
+        q = pad_to(q, 0, tokens + WIDTH)
     bias = None
     if blocks.bias is not None:
         keys = blocks.page_table.shape[1] * cache.page_size
@@ -40,13 +42,16 @@ def attend(
         page_table=blocks.page_table,
         block_plan=_plan(blocks, scoring),
         clear_slots=_clear_slots(blocks, scoring, cache.page_size),
-        signs=cache._conditioning and piece_signs(cache.head_dim).astype(wide_dtype(cache)),
         positions=blocks.positions,
         slopes=slopes,
         dot_offset=None if blocks.dot_offset is None else blocks.dot_offset.mT,
         bias=None if bias is None else bias.swapaxes(1, 2),
     )
-    out, lse = attend_blocks(operands, cache, scoring, dtype)
+    # Two heads with the same keys share the widening of each tile, if the registers allow and the card still fills.
+    fits = cache.dtype.itemsize == 1 and cache.head_dim <= 128 and not operands.is_bent(scoring)
+    can_pair = fits and q_heads // cache.kv_heads % 2 == 0
+    is_large = batch_invariant or tokens // WIDTH * q_heads > gpu.multiprocessors()
+    out, lse = attend_blocks(operands, cache, scoring, 2 if can_pair and is_large else 1, dtype)
     return out[..., : cache.head_dim], lse.mT * math.log(2)
 
 

@@ -1,17 +1,16 @@
-"""The Hopper prefill kernel. Each worker, a block of one warpgroup, takes one query head of one query block.
+"""The Hopper prefill kernel. A worker, a block of three warpgroups, takes a query block for one or two query heads.
 
-Queries are many here, so they lie on the tensor cores' rows, and a tile takes two 16-bit products:
+One warpgroup loads (prefill_loader.py), and the other two score half of the tokens each. Queries are many here, so they
+lie on the tensor cores' rows, and a step of one or two tiles takes two 16-bit products for each head:
 
-    dots = Q · Kᵀ   [width, keys]          out += weights · V   [width, channels]
+    dots = Q · Kᵀ   [ROWS, keys]          out += weights · V   [ROWS, channels]
 
-Tiles run ahead into the ring (tiles.py). An 8-bit tile is exact in bfloat16, so it is widened as it is, and its scales
-go on the dots and the weights. Each half is widened while the tensor cores work on the other. Two workers share a
-multiprocessor, so that one's softmax overlaps the other's products.
+The scorers take turns: while one's products run, the other works out its weights.
 """
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +20,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxattn import gpu, hopper
-from jaxattn.attention.kernels.schedule import STAGES
+from jaxattn.attention.kernels.prefill_loader import Loader, Store, shelved_dtype
+from jaxattn.attention.kernels.schedule import BlockPlan
 from jaxattn.attention.kernels.softmax import LOWEST, reciprocal_or_zero
-from jaxattn.attention.kernels.tiles import Cursor, Ring, Tile, Tiles, strip_pools
-from jaxattn.attention.scoring import NOWHERE, Scoring
-from jaxattn.cache.conditioning import PIECE, mix_pieces
+from jaxattn.attention.kernels.tiles import Cursor, TileMap, strip_pools
+from jaxattn.attention.scoring import Scoring
+from jaxattn.cache.conditioning import PIECE, mix_pieces, piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
+from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.gpu import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
 
+SCORERS, ROWS = 2, 64
+WIDTH = SCORERS * ROWS  # query tokens of a block
+SCORER_REGISTERS, LOADER_REGISTERS = 224, 56  # of a thread; with those of the other scorer, all that there are
+HEADROOM = 8  # The largest weight is 2 to this power, so that float16 keeps more of the small ones.
 LOG2_E = math.log2(math.e)
 
 
@@ -40,146 +45,145 @@ class Operands(NamedTuple):
     page_table: Ref  # [blocks, max_pages]
     block_plan: Ref
     clear_slots: Ref  # [blocks, 2]: the start and end of the slots that all of a block's queries see
-    signs: Ref | None  # [PIECE, PIECE]: the Hadamard matrix of a conditioned cache
-    positions: Ref  # [blocks, width]
+    positions: Ref  # [blocks, WIDTH]
     slopes: Ref | None  # [q_heads]
-    dot_offset: Ref | None  # [blocks, q_heads, width]
-    bias: Ref | None  # [blocks, q_heads, width, keys]
+    dot_offset: Ref | None  # [blocks, q_heads, WIDTH]
+    bias: Ref | None  # [blocks, q_heads, WIDTH, keys]
+
+    def is_bent(self, scoring: Scoring) -> bool:
+        """Whether a logit is more than a multiple of its dot."""
+        return any(x is not None for x in (scoring.logits_soft_cap, self.slopes, self.bias))
 
 
 class Scratch(NamedTuple):
-    """What the tensor cores can read in the ring gets no second buffer, or two workers would not fit."""
-
-    ring: Ring
-    q_smem: Ref
-    k_smem: Ref | None  # widened keys
-    v_smem: Ref | None  # [channels, TILE]: values that are widened, or joined from several strips
-    signs_smem: Ref | None
+    store: Store
+    q_smem: Ref  # [SCORERS, heads, ROWS, channels]
+    turn: Ref
 
 
 class Sums(NamedTuple):
-    """Each query's online softmax, in base 2."""
+    """A head's online softmax, in base 2."""
 
+    out: jax.Array
     peak: jax.Array
     total: jax.Array
 
 
-def wide_dtype(cache: KVCache) -> DTypeLike:
-    return jnp.bfloat16 if cache.dtype.itemsize == 1 else cache.dtype
-
-
 def attend_blocks(
-    operands: Operands, cache: KVCache, scoring: Scoring, out_dtype: DTypeLike
+    operands: Operands, cache: KVCache, scoring: Scoring, heads: int, out_dtype: DTypeLike
 ) -> tuple[jax.Array, jax.Array]:
-    """Outputs `[blocks, width, q_heads, channels]`, and base-2 log-sum-exps `[blocks, q_heads, width]`."""
-    (blocks, width), (_, q_heads, channels) = operands.positions.shape, operands.q.shape
-    dtype, key_width = wide_dtype(cache), cache._keys.shape[-1]
+    """Outputs `[blocks, WIDTH, q_heads, channels]`, and base-2 log-sum-exps `[blocks, q_heads, WIDTH]`."""
+    blocks, (_, q_heads, channels) = len(operands.positions), operands.q.shape
+    # These fill the registers and the shared memory.
+    step_tiles, slots = 2 if channels <= 128 else 1, 2 if channels * cache.dtype.itemsize <= 256 else 1
     scratch = Scratch(
-        ring=Ring.declare(cache, channels),
-        q_smem=hopper.operand((width, key_width), dtype),
-        k_smem=None if dtype == cache.dtype else hopper.operand((TILE, key_width), dtype),
-        v_smem=None if dtype == cache.dtype and cache._strip == TILE else hopper.operand((channels, TILE), dtype),
-        signs_smem=None if operands.signs is None else hopper.operand((PIECE, PIECE), dtype),
+        Store.declare(cache, channels, step_tiles, slots, SCORERS),
+        hopper.operand((SCORERS, heads, ROWS, channels), shelved_dtype(cache), contracted=cache._keys.shape[-1]),
+        plgpu.Barrier(num_arrivals=SCORERS),
     )
     out_type = (
-        jax.ShapeDtypeStruct((blocks, width, q_heads, channels), out_dtype),
-        jax.ShapeDtypeStruct((blocks, q_heads, width), jnp.float32),
+        jax.ShapeDtypeStruct((blocks, WIDTH, q_heads, channels), out_dtype),
+        jax.ShapeDtypeStruct((blocks, q_heads, WIDTH), jnp.float32),
     )
 
     def prefill(gmem: Operands, pools_gmem: list[Ref], out_gmem: Ref, lse_gmem: Ref, smem: Scratch) -> None:
-        worker = _Worker(cache, scoring, gmem, pools_gmem, smem)
-        pl.when(worker.steps > 0)(lambda: worker.work(out_gmem, lse_gmem))
+        (nth, team), role = gpu.block_indices(q_heads // heads), lax.axis_index("warpgroup")
+        block = blocks - 1 - nth  # a prompt's last blocks see the most keys, so they start first
+        kv_head = lax.div(team * heads, q_heads // cache.kv_heads)
+        tiles = TileMap(cache, scoring, kv_head, pools_gmem, gmem.page_table, gmem.block_plan)
+        plan = tiles.read_plan(block)
+        steps = lax.div(plan.tiles + (step_tiles - 1), step_tiles)
 
-    kernel = gpu.launch(prefill, blocks=blocks * q_heads, out_type=out_type, scratch_types=[scratch])
+        @pl.when((steps > 0) & (role == SCORERS))
+        def load() -> None:
+            plgpu.set_max_registers(LOADER_REGISTERS, action="decrease")
+            Loader(tiles, smem.store).work(block, plan, steps)
+
+        @pl.when((steps > 0) & (role < SCORERS))
+        def score() -> None:
+            plgpu.set_max_registers(SCORER_REGISTERS, action="increase")
+            _Scorer(gmem, tiles, smem, role, block, plan, steps).work(team * heads, out_gmem, lse_gmem)
+
+    sizes = {"blocks": blocks * q_heads // heads, "warpgroups": SCORERS + 1}
+    kernel = gpu.launch(prefill, **sizes, barriers=False, out_type=out_type, scratch_types=[scratch])
     return kernel(operands, strip_pools(cache))
 
 
-class _Worker:
-    def __init__(self, cache: KVCache, scoring: Scoring, gmem: Operands, pools_gmem: list[Ref], smem: Scratch) -> None:
-        self.cache, self.scoring, self.gmem, self.smem = cache, scoring, gmem, smem
-        (blocks, self.width), (_, q_heads, self.channels) = gmem.positions.shape, gmem.q.shape
-        self.shape = (self.width, TILE)
-        nth, self.head = gpu.block_indices(q_heads)
-        self.block = blocks - 1 - nth  # a prompt's last blocks see the most keys, so they start first
-        kv_head = lax.div(self.head, q_heads // cache.kv_heads)
-        self.tiles = Tiles(cache, scoring, kv_head, pools_gmem, gmem.page_table, gmem.block_plan, smem.ring)
-        self.steps = self.tile(jnp.int32(0)).plan.tiles
+class _Scorer:
+    def __init__(
+        self,
+        gmem: Operands,
+        tiles: TileMap,
+        smem: Scratch,
+        role: jax.Array,
+        block: jax.Array,
+        plan: BlockPlan,
+        steps: jax.Array,
+    ) -> None:
+        self.gmem, self.tiles, self.role, self.block, self.plan, self.steps = gmem, tiles, role, block, plan, steps
+        self.store, self.q_smem, self.turn = smem.store, smem.q_smem.at[role], smem.turn
+        self.cache, self.scoring = tiles.cache, tiles.scoring
+        self.rows, self.shape = pl.ds(role * ROWS, ROWS), (ROWS, smem.store.step_tiles * TILE)
+        self.clear_start, self.clear_end = (gmem.clear_slots[block, i] for i in range(2))
+        self.is_bent = gmem.is_bent(self.scoring)
 
-    def tile(self, step: jax.Array) -> Tile:
-        return self.tiles.look_up(Cursor(self.block, step))
+    def work(self, first_head: jax.Array, out_gmem: Ref, lse_gmem: Ref) -> None:
+        heads, _, channels = self.q_smem.shape
+        # Queries wait in shared memory: ptxas has been seen to overwrite an operand that waits in registers.
+        q_units = [self.stage_q(first_head + i, self.q_smem.at[i]) for i in range(heads)]
 
-    def work(self, out_gmem: Ref, lse_gmem: Ref) -> None:
-        for stage in range(STAGES):
-            pl.when(stage < self.steps)(functools.partial(self.tiles.fetch, self.tile(jnp.int32(stage)), stage))
-        self.stage_q()
-        self.stage_k(0)
-        empty = Sums(*(gpu.full((self.width,), x, PER_ROW) for x in (LOWEST, 0)))
-        out, (peak, total) = lax.fori_loop(0, self.steps, self.visit, (gpu.full((self.width, self.channels), 0), empty))
-        out *= spread(reciprocal_or_zero(total), out.shape, 0)
-        gpu.store(out_gmem.at[self.block, :, self.head], out.astype(out_gmem.dtype))
-        gpu.store(lse_gmem.at[self.block, self.head], peak + jnp.log2(total))
+        def visit(step: jax.Array, sums: list[Sums]) -> list[Sums]:
+            return [self.add_step(step, i, first_head + i, q_units[i], sums[i]) for i in range(heads)]
 
-    def visit(self, step: jax.Array, carry: tuple[jax.Array, Sums]) -> tuple[jax.Array, Sums]:
-        (out, sums), smem, stage = carry, self.smem, lax.rem(step, STAGES)
-        tile = self.tile(step)
-        is_clear = self.is_clear(tile)
-        k = smem.ring.k_smem.at[stage] if smem.k_smem is None else smem.k_smem
-        v = smem.ring.v_smem.at[stage, 0] if smem.v_smem is None else smem.v_smem
+        empty = Sums(gpu.full((ROWS, channels), 0), *(gpu.full((ROWS,), x, PER_ROW) for x in (LOWEST, 0)))
+        pl.when(self.role == 1)(self.pass_turn)
+        results = lax.fori_loop(0, self.steps, visit, [empty] * heads)
+        pl.when(self.role == 0)(self.pass_turn)
+        for i, (out, peak, total) in enumerate(results):
+            out = _by_row(out, reciprocal_or_zero(total))
+            gpu.store(out_gmem.at[self.block, self.rows, first_head + i], out.astype(out_gmem.dtype))
+            gpu.store(lse_gmem.at[self.block, first_head + i, self.rows], peak + jnp.log2(total))
+
+    def pass_turn(self) -> None:
+        plgpu.barrier_arrive(self.turn)
+        plgpu.barrier_wait(self.turn)
+
+    def add_step(self, step: jax.Array, i: int, head: jax.Array, q_unit: jax.Array, sums: Sums) -> Sums:
+        """For the worker's head `i`. The first enters the shelves, and the last leaves them."""
+        keys, values, is_last = self.store.keys, self.store.values, i == self.q_smem.shape[0] - 1
+        if i == 0:
+            keys.enter(step)
+        # Hidden from the compiler, or it would keep each product's addresses in registers for the next.
+        hidden_step, hidden_i = lax.optimization_barrier((step, step * 0 + i))
 
         def score(dots: Ref) -> jax.Array:
-            plgpu.wgmma(dots, smem.q_smem, k.transpose((1, 0)))
-            # Values in the ring are rewritten only where they may have unused slots to clear.
-            pl.when(smem.v_smem is not None or ~is_clear)(lambda: self.stage_v(tile, stage, v))
+            k_smem = keys.at(hidden_step)
+            plgpu.wgmma(dots, self.q_smem.at[hidden_i, :, pl.ds(0, k_smem.shape[1])], k_smem.transpose((1, 0)))
+            self.pass_turn()
             return dots[...]
 
-        dots = pl.run_scoped(score, plgpu.ACC(self.shape, jnp.float32))
-        plain, general = (functools.partial(self.weigh, dots, sums, tile, stage, is_plain=x) for x in (True, False))
-        # Nearly every tile of a long prompt needs no mask, which would double the softmax's instructions.
-        is_bent = any(x is not None for x in (self.scoring.logits_soft_cap, self.gmem.slopes, self.gmem.bias))
-        weights, decay, sums = general() if is_bent else lax.cond(is_clear, plain, general)
+        dots, notes = pl.run_scoped(score, plgpu.ACC(self.shape, jnp.float32)), self.store.notes(hidden_step)
+        if is_last:
+            keys.leave(step, self.steps)
+        logits, gain = self.logits(hidden_step, head, dots, q_unit * notes.k_unit, notes.has_pages)
+        weights, sums = _weigh(logits, gain, notes.v_unit, sums)
+        weights, sums = lax.optimization_barrier((weights.astype(self.q_smem.dtype), sums))  # within this turn
+        self.pass_turn()
+        if i == 0:
+            values.enter(step)
+        v_smem = values.at(lax.optimization_barrier(step))
+        out = pl.run_state(lambda out: plgpu.wgmma(out, weights, v_smem.transpose((1, 0))))(plgpu.ACC.init(sums.out))
+        if is_last:
+            values.leave(step, self.steps)
+        return sums._replace(out=out)
 
-        def accumulate(out: Ref) -> None:
-            plgpu.wgmma(out, weights, v.transpose((1, 0)))
-            pl.when(step + 1 < self.steps)(lambda: self.stage_k(lax.rem(step + 1, STAGES)))
-            # The fence in `stage_k` also orders the reads of this stage before its next copy.
-            pl.when(step + STAGES < self.steps)(lambda: self.tiles.fetch(self.tile(step + STAGES), stage))
-
-        return pl.run_state(accumulate)(plgpu.ACC.init(out * spread(decay, out.shape, 0))), sums
-
-    def is_clear(self, tile: Tile) -> jax.Array:
-        """Whether every query sees the whole tile."""
-        start, end = (self.gmem.clear_slots[self.block, i] for i in range(2))
-        conditions = start <= tile.first_slot, tile.first_slot + TILE <= end, *map(self.cache._has_page, tile.pages)
-        return functools.reduce(jnp.logical_and, conditions)
-
-    def weigh(
-        self, dots: jax.Array, sums: Sums, tile: Tile, stage: jax.Array, *, is_plain: bool
-    ) -> tuple[jax.Array, jax.Array, Sums]:
-        """The tile's weights, the factor by which earlier ones shrink, and the new sums."""
-        gmem, is_scaled = self.gmem, self.cache._scales is not None
-        k_scale = self.tiles.scales(stage, self.shape, 1)[0] if is_scaled else 1.0
-        key = self.tiles.positions(tile, self.shape, 1)
-        if is_plain:
-            logits = dots * (k_scale * (float(self.scoring.scale) * LOG2_E))
-        else:
-            query = self.per_query(gmem.positions.at[self.block])
-            dot_offset = None if gmem.dot_offset is None else self.per_query(gmem.dot_offset.at[self.block, self.head])
-            slope = None if gmem.slopes is None else gmem.slopes[self.head]
-            logits = self.scoring.logits(dots * k_scale, query, key, dot_offset, slope, self.bias(tile)) * LOG2_E
-        peak = jnp.maximum(sums.peak, logits.max(axis=1))
-        decay, weights = jnp.exp2(sums.peak - peak), jnp.exp2(logits - spread(peak, self.shape, 0))
-        sums = Sums(peak, sums.total * decay + weights.sum(axis=1))
-        if is_scaled:  # loaded only now, as registers are short
-            v_scale = self.tiles.scales(stage, self.shape, 1)[1]
-            weights *= v_scale if is_plain else jnp.where(key == NOWHERE, 0.0, v_scale)
-        return weights.astype(self.smem.q_smem.dtype), decay, sums
-
-    def stage_q(self) -> None:
-        """Leaves the queries in `q_smem`, in the basis of the stored keys."""
-        gmem, smem, dtype = self.gmem, self.smem, self.smem.q_smem.dtype
-        q = load(gmem.q.at[pl.ds(gmem.first_token[self.block], self.width), self.head], WGMMA).astype(jnp.float32)
-        if (signs_smem := smem.signs_smem) is not None:
-            signs_smem[...] = load(gmem.signs, WGMMA)
+    def stage_q(self, head: jax.Array, q_smem: Ref) -> jax.Array:
+        """Leaves a head's queries in `q_smem`, in the basis of the stored keys, and returns each one's unit."""
+        dtype, tokens = q_smem.dtype, pl.ds(self.gmem.first_token[self.block] + self.role * ROWS, ROWS)
+        q, unit = _fitted(load(self.gmem.q.at[tokens, head], WGMMA).astype(jnp.float32), dtype)
+        if self.cache._conditioning is not None:
+            signs_smem = q_smem.at[:, pl.ds(0, PIECE)]  # until the queries take its place
+            signs_smem[...] = piece_signs(self.cache.head_dim).astype(dtype)
             plgpu.commit_smem()
 
             def mix(piece: jax.Array, mixed: Ref) -> jax.Array:
@@ -188,48 +192,65 @@ class _Worker:
                     plgpu.wgmma(mixed, term, signs_smem)
                 return mixed[...]
 
-            pieces = mix_pieces(gpu.split(q, self.channels // PIECE, axis=1), self.cache.head_dim)
-            mixed = [
-                pl.run_scoped(functools.partial(mix, x), plgpu.ACC((self.width, PIECE), jnp.float32)) for x in pieces
-            ]
+            pieces = mix_pieces(gpu.split(q, q.shape[1] // PIECE, axis=1), self.cache.head_dim)
+            mixed = [pl.run_scoped(functools.partial(mix, x), plgpu.ACC((ROWS, PIECE), jnp.float32)) for x in pieces]
             q = jnp.concatenate(mixed, axis=1)
-        smem.q_smem[...] = q[:, : smem.q_smem.shape[1]].astype(dtype)
-
-    def stage_k(self, stage: jax.Array | int) -> None:
-        smem = self.smem
-        plgpu.barrier_wait(smem.ring.loaded.at[stage])
-        if smem.k_smem is not None:
-            k = plgpu.load(smem.ring.k_smem.at[stage], layout=_byte_layout(smem.k_smem.shape[1]))
-            smem.k_smem[...] = _widened(k)
+            plgpu.commit_smem()  # every warp has read the signs
+        # A gain must be positive, to keep the order of the dots.
+        q_smem[...] = (-q if self.scoring.scale < 0 and not self.is_bent else q).astype(dtype)
         plgpu.commit_smem()
+        return unit
 
-    def stage_v(self, tile: Tile, stage: jax.Array, v_smem: Ref) -> None:
-        v = self.tiles.load_values(tile, stage, _byte_layout(self.smem.ring.v_smem.shape[-1]))
-        v_smem[...] = _widened(jnp.concatenate(gpu.split(v, self.cache._fold, axis=1)))
-        plgpu.commit_smem()
+    def logits(
+        self, step: jax.Array, head: jax.Array, dots: jax.Array, unit: jax.Array, has_pages: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Base-2 logits, as an array and a gain for each row, from dots in each row's `unit`."""
+        gmem, tiles, count = self.gmem, self.tiles, self.store.step_tiles
+        nths = [step * count + i for i in range(count)]
+        slots = [tiles.first_slot(nth, self.plan) for nth in nths]
+
+        def positions() -> tuple[jax.Array, jax.Array]:
+            keys = [tiles.positions(tiles.look_up(Cursor(self.block, nth), self.plan), (ROWS, TILE), 1) for nth in nths]
+            return self.per_query(gmem.positions.at[self.block]), jnp.concatenate(keys, axis=1)
+
+        if self.is_bent:
+            dot_offset = None if gmem.dot_offset is None else self.per_query(gmem.dot_offset.at[self.block, head])
+            slope = None if gmem.slopes is None else gmem.slopes[head]
+            bias = None if gmem.bias is None else jnp.concatenate([self.bias(head, slot) for slot in slots], axis=1)
+            logits = self.scoring.logits(_by_row(dots, unit), *positions(), dot_offset, slope, bias)
+            return logits, gpu.full((ROWS,), LOG2_E, PER_ROW)
+        # Nearly every step of a long prompt needs no mask.
+        is_clear = (self.clear_start <= slots[0]) & (slots[-1] + TILE <= self.clear_end) & (has_pages > 0)
+        dots = lax.cond(is_clear, lambda: dots, lambda: jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf))
+        return dots, jnp.maximum(unit * (abs(float(self.scoring.scale)) * LOG2_E), MIN_SCALE)
 
     def per_query(self, ref: Ref) -> jax.Array:
-        return spread(load(ref, PER_ROW), self.shape, 0)
+        return spread(load(ref.at[self.rows], PER_ROW), self.shape, 0)
 
-    def bias(self, tile: Tile) -> jax.Array | None:
-        if (ref := self.gmem.bias) is None:
-            return None
-        blocks, heads, width, keys = ref.shape
-        slots = pl.ds(pl.multiple_of(jnp.minimum(tile.first_slot, keys - TILE), TILE), TILE)
-        ref = ref.at[self.block if blocks > 1 else 0, self.head if heads > 1 else 0, :, slots]
-        return load(ref, WGMMA) if width > 1 else spread(load(ref.at[0], PER_COLUMN), self.shape, 1)
-
-
-def _byte_layout(columns: int) -> Any:
-    """Eight neighbours to a thread, in an order of rows that spares both the load and the store bank conflicts."""
-    if columns % 64:
-        return plgpu.Layout.WGMMA_8BIT
-    tiling = plgpu.Tiling(((32, 64), (8, 64), (4, 64), (2, 64), (8,)))
-    rows = (-5, -3) if columns % 128 else (-3, -7)  # half a warp takes rows 0 and 1, or 0 and 4
-    return plgpu.Layout.TILED(tiling, warp_dims=(-9,), lane_dims=(*rows, -2), vector_dim=-1)
+    def bias(self, head: jax.Array, first_slot: jax.Array) -> jax.Array:
+        assert self.gmem.bias is not None
+        blocks, heads, width, keys = self.gmem.bias.shape
+        slots = pl.ds(pl.multiple_of(jnp.minimum(first_slot, keys - TILE), TILE), TILE)
+        ref = self.gmem.bias.at[self.block if blocks > 1 else 0, head if heads > 1 else 0, :, slots]
+        return load(ref.at[self.rows], WGMMA) if width > 1 else spread(load(ref.at[0], PER_COLUMN), (ROWS, TILE), 1)
 
 
-def _widened(x: jax.Array) -> jax.Array:
-    if x.dtype == jnp.float8_e4m3fn:  # it has no cast to bfloat16
-        x = x.astype(jnp.float32)
-    return x if x.dtype.itemsize == 2 else x.astype(jnp.bfloat16)
+def _weigh(logits: jax.Array, gain: jax.Array, v_unit: jax.Array, sums: Sums) -> tuple[jax.Array, Sums]:
+    """A step's weights, which are probabilities times the values' unit, and the sums that they are to be added to."""
+    offset = jnp.log2(v_unit)
+    peak = jnp.maximum(sums.peak, logits.max(axis=1) * gain + (offset - HEADROOM))
+    weights = jnp.exp2(_by_row(logits, gain) + spread(offset - peak, logits.shape, 0))
+    decay = jnp.exp2(sums.peak - peak)
+    return weights, Sums(_by_row(sums.out, decay), peak, sums.total * decay + weights.sum(axis=1) * (1 / v_unit))
+
+
+def _by_row(x: jax.Array, factors: jax.Array) -> jax.Array:
+    return x * spread(factors, x.shape, 0)
+
+
+def _fitted(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    """Each row in a unit of its own that keeps it well within the range of `dtype`, and those units."""
+    if dtype == jnp.bfloat16:
+        return x, gpu.full((ROWS,), 1, PER_ROW)
+    unit = jnp.maximum(jnp.abs(x).max(axis=1), MIN_SCALE)
+    return _by_row(x, 1 / unit), unit

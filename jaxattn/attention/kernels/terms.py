@@ -36,7 +36,8 @@ def _wgmma(a: Ref | jax.Array, b_smem: Ref, dtype: DTypeLike) -> jax.Array:
     return pl.run_scoped(on_tensor_cores, plgpu.ACC((a.shape[0], b_smem.shape[1]), dtype))
 
 
-def _mma(a: jax.Array, b_smem: Ref, dtype: DTypeLike) -> jax.Array:
+def _mma(a: Ref | jax.Array, b_smem: Ref, dtype: DTypeLike) -> jax.Array:
+    a = a if isinstance(a, jax.Array) else plgpu.load(a, layout=plgpu.Layout.MMA_LHS(a.dtype))
     zeros = plgpu.layout_cast(jnp.zeros((a.shape[0], b_smem.shape[1]), dtype), gpu.WGMMA)
     return plgpu.mma(zeros, a, plgpu.load(b_smem, layout=plgpu.Layout.MMA_RHS(a.dtype)))
 

@@ -16,10 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxattn import gpu, hopper
 from jaxattn.attention.blocks import Chunks, Span
 from jaxattn.attention.kernels import terms
-from jaxattn.attention.kernels.schedule import STAGES, BlockPlan, read_plan
+from jaxattn.attention.kernels.schedule import BlockPlan, read_plan
 from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.kv_cache import TILE, KVCache
-from jaxattn.gpu import WGMMA, Ref
+from jaxattn.gpu import PER_ROW, WGMMA, Ref
 
 
 class Cursor(NamedTuple):
@@ -36,21 +36,24 @@ class Tile(NamedTuple):
 
 
 class Ring(NamedTuple):
+    """Stages for tiles on their way in. A ring may be for their values alone, or for the rest."""
+
     k_smem: Ref
     v_smem: Ref
     scales_smem: Ref
     loaded: Ref
 
     @classmethod
-    def declare(cls, cache: KVCache, channels: int) -> "Ring":
+    def declare(cls, cache: KVCache, channels: int, stages: int, *, keys: bool = True, values: bool = True) -> "Ring":
         strips = TILE // cache._strip
-        v_shape = (STAGES, strips, channels // cache._fold, cache._fold * cache._strip)
-        return cls(
-            hopper.operand((STAGES, TILE, cache._keys.shape[-1]), cache.dtype),
-            hopper.operand(v_shape, cache.dtype) if strips == 1 else plgpu.SMEM(v_shape, cache.dtype),
-            plgpu.SMEM((STAGES, 2 * TILE), jnp.float32),
-            plgpu.Barrier(num_arrivals=strips * len(strip_pools(cache)), num_barriers=STAGES),
+        v_shape = (stages, strips, channels // cache._fold, cache._fold * cache._strip)
+        buffers = (
+            hopper.operand((stages, TILE, cache._keys.shape[-1]), cache.dtype) if keys else None,
+            (hopper.operand if strips == 1 else plgpu.SMEM)(v_shape, cache.dtype) if values else None,
+            plgpu.SMEM((stages, 2 * TILE), jnp.float32) if keys else None,
         )
+        copies = strips * (keys + values + (keys and cache._scales is not None))
+        return cls(*buffers, plgpu.Barrier(num_arrivals=copies, num_barriers=stages))
 
 
 def strip_pools(cache: KVCache) -> list[jax.Array]:
@@ -76,11 +79,15 @@ class TileMap:
         """The cursor may be past the line's end, and the tile past the table's. `plan` is its block's, if known."""
         (blocks, max_pages), strip = self.table_gmem.shape, self.cache._strip
         block = jnp.minimum(cursor.block, blocks - 1)
-        plan, index = plan or read_plan(BlockPlan, self.plan_gmem, block), cursor.nth
+        plan = plan or read_plan(BlockPlan, self.plan_gmem, block)
+        first_slot = self.first_slot(cursor.nth, plan)
+        entries = (lax.div(first_slot + slot, self.cache.page_size) for slot in range(0, TILE, strip))
+        return Tile(plan, first_slot, [self.table_gmem[block, jnp.minimum(x, max_pages - 1)] for x in entries])
+
+    def first_slot(self, nth: jax.Array, plan: BlockPlan) -> jax.Array:
         if self.scoring.sliding_window:
-            index = Chunks(plan.tiles, plan.skipped, self.scoring.sink_chunks(TILE)).nth(index)
-        entries = (lax.div(index * TILE + slot, self.cache.page_size) for slot in range(0, TILE, strip))
-        return Tile(plan, index * TILE, [self.table_gmem[block, jnp.minimum(x, max_pages - 1)] for x in entries])
+            nth = Chunks(plan.tiles, plan.skipped, self.scoring.sink_chunks(TILE)).nth(nth)
+        return nth * TILE
 
     def advance(self, cursor: Cursor, plan: BlockPlan | None = None) -> Cursor:
         is_last = cursor.nth + 1 == self.look_up(cursor, plan).plan.tiles
@@ -103,13 +110,13 @@ class TileMap:
         slot = _by_strip(starts, shape, axis, layout) + gpu.iota(shape, axis, layout)
         return gpu.signed(Span(plan.start, plan.end, plan.dropped).positions(slot, self.scoring, self.cache.page_size))
 
-    def load_scales(self, scales_smem: Ref, shape: tuple[int, int], axis: int) -> tuple[jax.Array, jax.Array]:
-        """The key scale and value scale of the tile's tokens, along `axis`."""
+    def load_scales(self, scales_smem: Ref, layout: Any = PER_ROW) -> tuple[jax.Array, jax.Array]:
+        """The key scale and value scale of each of the tile's tokens."""
         strip = self.cache._strip
         # Key and value scales alternate by strip, so each strip's line up with its tokens in a window of its own.
         windows = (scales_smem.at[pl.ds(start, TILE)] for start in range(0, TILE + 1, strip))
-        loaded = [gpu.spread(gpu.load(window, WGMMA.reduce(1 - axis)), shape, axis) for window in windows]
-        return _by_strip(loaded[:-1], shape, axis), _by_strip(loaded[1:], shape, axis)
+        loaded = [gpu.load(window, layout) for window in windows]
+        return _by_strip(loaded[:-1], (TILE,), 0, layout), _by_strip(loaded[1:], (TILE,), 0, layout)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,16 +128,14 @@ class Tiles(TileMap):
     def fetch(self, tile: Tile, stage: jax.Array | int) -> None:
         cache, ring, strip = self.cache, self.ring, self.cache._strip
         for i, source in enumerate(self.strips(tile)):
-            targets = (
-                ring.k_smem.at[stage, pl.ds(i * strip, strip)],
-                ring.v_smem.at[stage, i, pl.ds(0, cache.head_dim // cache._fold)],
-                ring.scales_smem.at[stage, pl.ds(i * 2 * strip, 2 * strip)],
+            places = (
+                (stage, pl.ds(i * strip, strip)),
+                (stage, i, pl.ds(0, cache.head_dim // cache._fold)),
+                (stage, pl.ds(i * 2 * strip, 2 * strip)),
             )
-            for pool, target in zip(self.pools_gmem, targets, strict=False):
-                hopper.copy_in(pool.at[source], target, ring.loaded.at[stage])
-
-    def scales(self, stage: jax.Array, shape: tuple[int, int], axis: int) -> tuple[jax.Array, jax.Array]:
-        return self.load_scales(self.ring.scales_smem.at[stage], shape, axis)
+            for pool, buffer, place in zip(self.pools_gmem, ring, places, strict=False):
+                if buffer is not None:
+                    hopper.copy_in(pool.at[source], buffer.at[place], ring.loaded.at[stage])
 
     def weighted_values(self, tile: Tile, stage: jax.Array, weights: jax.Array, weight_terms: Ref) -> jax.Array:
         """Vᵀ · weights, as `[channels, columns]`."""
@@ -145,7 +150,7 @@ class Tiles(TileMap):
         terms.write(weight_terms, jnp.block([[weights, zeros], [zeros, weights]]))
         return jnp.concatenate(gpu.split(terms.multiply(values, weight_terms), 2, axis=1))
 
-    def load_values(self, tile: Tile, stage: jax.Array, byte_layout: Any = plgpu.Layout.WGMMA_8BIT) -> jax.Array:
+    def load_values(self, tile: Tile, stage: jax.Array | int, byte_layout: Any = plgpu.Layout.WGMMA_8BIT) -> jax.Array:
         """Vᵀ in registers, folded as it is stored."""
         # An unused slot may hold NaN, which a weight of 0 would not remove. An 8-bit cache has its NaN in the scales.
         strips, is_finite = len(tile.pages), self.cache._scales is not None

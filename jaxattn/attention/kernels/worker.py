@@ -25,7 +25,7 @@ from jaxattn.attention.kernels.schedule import Occupancy, Schedule, TeamPlan, re
 from jaxattn.attention.kernels.softmax import Softmax
 from jaxattn.attention.kernels.tiles import Cursor, Tile, TileMap, strip_pools
 from jaxattn.attention.scoring import NOWHERE, Scoring
-from jaxattn.cache.conditioning import PIECE, mix_pieces
+from jaxattn.cache.conditioning import PIECE, mix_pieces, piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.gpu import PER_COLUMN, WGMMA, Ref, load, spread
@@ -38,7 +38,6 @@ class Operands(NamedTuple):
     page_table: Ref  # [blocks, max_pages]
     block_plan: Ref
     team_plan: Ref
-    signs: Ref | None  # [PIECE, PIECE]: the Hadamard matrix of a conditioned cache
     positions: Ref  # [blocks, heads, 1, columns]
     slopes: Ref | None  # [blocks, heads, 1, columns]
     dot_offset: Ref | None  # [blocks, heads, 1, columns]
@@ -119,7 +118,7 @@ class Worker(Occupancy):
     @staticmethod
     @abc.abstractmethod
     def scratch(operands: Operands, cache: KVCache, schedule: Schedule, out_dtype: DTypeLike) -> Any:
-        """The shared memory, with `q_terms` and `piece_terms` among it."""
+        """The shared memory, with `q_terms`, `signs_smem` and `piece_terms` among it."""
 
     @abc.abstractmethod
     def start(self, first: Cursor) -> Any:
@@ -144,6 +143,8 @@ class Worker(Occupancy):
         plan = self.plan
         first = Cursor(plan.block, plan.nth)
         ahead = self.start(first)
+        if (signs_smem := self.smem.signs_smem) is not None:  # committed along with the first terms
+            gpu.store(signs_smem, piece_signs(self.cache.head_dim).astype(signs_smem.dtype))
 
         def run_and_write(progress: Progress) -> Progress:
             softmax, after = self.run(progress)
@@ -174,11 +175,11 @@ class Worker(Occupancy):
         softmax, ahead = lax.fori_loop(0, count, lambda i, carry: self.visit(run, i, *carry), (empty, progress.ahead))
         return softmax, Progress(progress.step + count, progress.part + 1, after, ahead)
 
-    def write_q(self, q_smem: Ref, signs: Ref | jax.Array | None) -> jax.Array:
+    def write_q(self, q_smem: Ref) -> jax.Array:
         """Leaves the queries in `q_terms`, in the basis of the stored keys, and returns each one's scale."""
         # The spare columns hold anything: no product or sum mixes columns.
         q = gpu.load_transposed(q_smem).astype(jnp.float32)
-        if signs is not None:
+        if (signs := self.smem.signs_smem) is not None:
             count, piece_terms = len(q) // PIECE, self.smem.piece_terms
             # Side by side, all pieces go through one product.
             pieces = jnp.concatenate(mix_pieces(gpu.split(q, count, axis=0), self.cache.head_dim), axis=1)
@@ -195,14 +196,14 @@ class Worker(Occupancy):
         softmax: Softmax,
         run: Run,
         keys: Keys,
-        k: Ref | jax.Array,
+        k_smem: Ref,
         scales_smem: Ref,
         weighted_values: Callable[[jax.Array], jax.Array],
     ) -> Softmax:
-        dots = terms.multiply(k, self.smem.q_terms.at[:, pl.ds(0, k.shape[1])], self.cores) * run.q_scale
+        dots = terms.multiply(k_smem, self.smem.q_terms.at[:, pl.ds(0, k_smem.shape[1])], self.cores) * run.q_scale
         log_v_scale: jax.Array | float = 0.0
         if self.cache._scales is not None:
-            k_scale, v_scale = self.tiles.load_scales(scales_smem, self.scores_shape, 0)
+            k_scale, v_scale = (spread(x, self.scores_shape, 0) for x in self.tiles.load_scales(scales_smem))
             dots *= k_scale
             log_v_scale = jnp.where(keys.positions == NOWHERE, 0.0, jnp.log2(jnp.maximum(v_scale, MIN_SCALE)))
         logits = self.scoring.logits(dots, run.positions, keys.in_tree, run.dot_offset, run.slope, keys.bias)
