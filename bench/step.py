@@ -25,7 +25,7 @@ from bench.timing import bare_read_bytes_per_us, write_results
 from jaxattn import Rotary, append_kv
 from jaxattn.generate import generate
 from jaxattn.models import Config, Decoder
-from jaxattn.step import Capacity, Drafter, Request, State, step
+from jaxattn.step import Capacity, Drafter, Request, State, compiler_options, step
 
 LLAMA = {
     "vocab_size": 128256,
@@ -52,8 +52,10 @@ SAMPLING = {
     "frequency_penalty": 0.1,
     "presence_penalty": 0.1,
 }
-STEPS, CALLS = 8, 4  # Steps in a call, and calls, of which the first is not timed.
-ROOM = 192  # For the tokens that those steps add, even if every draft is accepted.
+STEPS = 8  # in a call
+QUEUES = 2, 1, 4  # Calls in each queue. The first warms up, and the others differ by the calls that count.
+EARLY = STEPS * (sum(QUEUES) - QUEUES[2] // 2)  # Rows start this much shorter, to reach the context in mid-measurement.
+ROOM = 320  # For the tokens that those steps add, even if every draft is accepted.
 DRAFTS = 4
 
 
@@ -91,15 +93,20 @@ class OnlyLogits:
         return lax.optimization_barrier(self.table + 1e-6 * hidden)
 
 
+def jit(steps):
+    return jax.jit(steps, donate_argnums=1, compiler_options=compiler_options())
+
+
 def time_steps_us(program, model, carry):
-    """The median time of a step, and the last call's output. `program` takes `STEPS` steps and consumes `carry`."""
-    times = []
-    for _ in range(CALLS):
-        jax.block_until_ready(carry)
+    """The mean time of a step, and the last call's output. `program` takes `STEPS` steps and consumes `carry`."""
+    seconds = []
+    for calls in QUEUES:
         start = time.perf_counter()
-        carry, output = jax.block_until_ready(program(model, carry))
-        times.append(time.perf_counter() - start)
-    return float(np.median(times[1:])) / STEPS * 1e6, output
+        for _ in range(calls):
+            carry, output = program(model, carry)
+        jax.block_until_ready(output)
+        seconds.append(time.perf_counter() - start)
+    return (seconds[2] - seconds[1]) / (QUEUES[2] - QUEUES[1]) / STEPS * 1e6, output
 
 
 def bytes_read(model, tokens, bytes_per_head):
@@ -123,7 +130,7 @@ def as_if_prefilled(rows, pool, shuffle):
 
 def paged_steps(model, batch, context, drafter=None, **options):
     """Like every part, this compiles, and returns the function that measures."""
-    capacity = Capacity(batch=batch, max_length=context + ROOM)
+    capacity = Capacity(batch=batch, max_length=context - EARLY + ROOM)
 
     def steps(model, state):
         def one(state, _):
@@ -136,18 +143,18 @@ def paged_steps(model, batch, context, drafter=None, **options):
     create = State.create.lower(model, capacity, drafter)
     with ThreadPoolExecutor() as thread:
         creating = thread.submit(create.compile)
-        program = jax.jit(steps, donate_argnums=1).lower(model, create.out_info).compile()
+        program = jit(steps).lower(model, create.out_info).compile()
 
     def measure():
         rng = np.random.default_rng(0)
-        prompts = enumerate(rng.integers(model.vocab_size, size=(batch, context)))
+        prompts = enumerate(rng.integers(model.vocab_size, size=(batch, context - EARLY)))
         requests = {i: Request(prompt, max_new_tokens=ROOM, seed=i, **SAMPLING, **options) for i, prompt in prompts}
         state = creating.result()(model, drafter).admit(requests)
         rows, pool = as_if_prefilled(state.rows, state.pools[0], rng.permutation(state.pools[0].pages))
         state = state.replace(rows=rows, pools=(pool,))
         result = {}
         if isinstance(model, Decoder):
-            kv = noise(0, (batch, context, model.config.kv_heads, model.config.head_dim))
+            kv = noise(0, (batch, context - EARLY, model.config.kv_heads, model.config.head_dim))
             fill = jax.jit(append_kv, donate_argnums=0)
             state = state.replace(caches=[fill(c, kv, kv, pool.page_table, rows.length) for c in state.caches])
             result["bytes"] = bytes_read(model, batch * context, model.config.head_dim + 4)
@@ -162,7 +169,7 @@ def paged_steps(model, batch, context, drafter=None, **options):
 
 def dense_steps(model, batch, context):
     """The same model on a dense bfloat16 cache, with cuDNN's attention."""
-    shape = (batch, context + ROOM + 64, model.config.kv_heads, model.config.head_dim)
+    shape = (batch, context + 64, model.config.kv_heads, model.config.head_dim)
     implementation = "cudnn" if jax.default_backend() == "gpu" else "xla"
 
     @jax.jit
@@ -189,10 +196,10 @@ def dense_steps(model, batch, context):
 
     def start(make):
         caches = [(make(2 * i), make(2 * i + 1)) for i in range(model.config.layers)]
-        return np.arange(batch, dtype=np.int32)[:, None], np.full(batch, context, np.int32), caches
+        return np.arange(batch, dtype=np.int32)[:, None], np.full(batch, context - EARLY, np.int32), caches
 
     abstract = start(lambda _: jax.ShapeDtypeStruct(shape, jnp.bfloat16))
-    program = jax.jit(steps, donate_argnums=1).lower(model, abstract).compile()
+    program = jit(steps).lower(model, abstract).compile()
 
     def measure():
         time_us, _ = time_steps_us(program, model, start(lambda seed: noise(seed, shape)))
@@ -270,7 +277,6 @@ def main():
     parser.add_argument("parts", nargs="*", choices=list(parts), help="default: all")
     chosen, start = parser.parse_args().parts or parts, time.perf_counter()
 
-    read_rate = bare_read_bytes_per_us(2**32 if on_gpu else 2**24)
     rotary = Rotary.from_hf_config({"head_dim": sizes["head_dim"], "rope_theta": 5e5})
     model = Decoder(Config(rotary=rotary, **sizes), rngs=nnx.Rngs(0))
     logits = OnlyLogits(3 * noise(0, (batch, 1, model.vocab_size)).astype(jnp.float32))
@@ -278,7 +284,7 @@ def main():
         compiled = {name: threads.submit(parts[name]) for name in chosen}
     print(f"compiled after {time.perf_counter() - start:.0f} s", flush=True)
 
-    results = {}
+    results, read_rate = {}, bare_read_bytes_per_us(2**32 if on_gpu else 2**24)
     for name in chosen:
         try:
             results[name] = compiled[name].result()()

@@ -1,6 +1,7 @@
 """The host's side of decoding: it admits prompts as rows come free and collects what the steps emit."""
 
 import collections
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,11 +25,12 @@ from jaxattn.job import (
     set_up,
 )
 from jaxattn.step import Capacity, Drafter, DraftModel, Emitted, Model, Relaxed, Request, State, Status, run_steps
+from jaxattn.step.compiling import compiler_options
 from jaxattn.step.decode import has_prefill
 from jaxattn.step.feed import check_model
 
 # More steps would hide more of the host's time, but leave finished rows empty for longer.
-STEPS_PER_VISIT = 8
+STEPS_PER_VISIT = 4
 
 
 def generate(
@@ -113,7 +115,7 @@ def _as_drafter(draft: Model | Drafter | None, model: Model) -> Drafter | None:
     return drafter
 
 
-@jax.jit(static_argnames="prefill", donate_argnames="state")
+@jax.jit(static_argnames="prefill", donate_argnames="state", compiler_options=compiler_options())
 def _visit(weights: Flat, state: State, *, prefill: bool) -> tuple[State, tuple[Any, ...]]:
     model, drafter, relaxed = weights.unflatten()
     state, emitted = run_steps(model, state, drafter, steps=STEPS_PER_VISIT, relaxed=relaxed, prefill=prefill)
@@ -121,6 +123,18 @@ def _visit(weights: Flat, state: State, *, prefill: bool) -> tuple[State, tuple[
 
 
 _fork = jax.jit(State.fork, donate_argnums=0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Visit:
+    """What `_visit` reports, and the completion in each row when it began."""
+
+    emitted: Emitted
+    status: np.ndarray
+    waiting: np.ndarray
+    has_prefill: np.ndarray
+    owners: dict[int, int] = dataclasses.field(metadata={"static": True})
 
 
 class _Loop:
@@ -152,12 +166,26 @@ class _Loop:
         """Yields the index of each completion that has changed."""
         compile_both(_visit, self.weights, self.state)
         start, prefill = time.perf_counter(), False
+        visits: list[_Visit] = []
         while self.queue or self.owners:
-            has_started = self._admit()
-            self.state, report = _visit(self.weights, self.state, prefill=bool(prefill or has_started))
-            emitted, status, waiting, prefill = jax.device_get(report)
-            yield from self._collect(emitted, status, time.perf_counter() - start)
-            self._fork([leader for leader in self.followers if waiting[leader] == 0])
+            if self._admit() or prefill:
+                visits.append(self._start_visit(prefill=True))
+            if not prefill:  # Most prompts are done within one visit.
+                visits.append(self._start_visit(prefill=False))
+            # The last visit keeps the device busy while the host deals with the others.
+            done, visits = jax.device_get(visits[:-1]), visits[-1:]
+            for visit in done:
+                # Since that visit began, a row may have finished and been taken again.
+                rows = sorted(row for row, _ in visit.owners.items() & self.owners.items())
+                yield from self._collect(rows, visit.emitted, visit.status, time.perf_counter() - start)
+                self._fork([row for row in rows if row in self.followers and visit.waiting[row] == 0])
+                prefill = bool(visit.has_prefill)
+
+    def _start_visit(self, *, prefill: bool) -> _Visit:
+        self.state, report = _visit(self.weights, self.state, prefill=prefill)
+        unborn = {row for rows in self.followers.values() for row in rows}
+        owners = {row: owner for row, owner in self.owners.items() if row not in unborn}
+        return _Visit(*jax.copy_to_host_async(report), owners=owners)  # type: ignore[misc]
 
     def _admit(self) -> bool:
         """Start the next groups, each in one row that the others will be forked from. Says whether any started."""
@@ -184,10 +212,9 @@ class _Loop:
                 parents[row], streams[row] = leader, self.owners[row] % self.samples
         self.state = _fork(self.state, parents, streams)
 
-    def _collect(self, emitted: Emitted, status: np.ndarray, seconds: float) -> Iterator[int]:
-        unborn = {row for rows in self.followers.values() for row in rows}
+    def _collect(self, rows: list[int], emitted: Emitted, status: np.ndarray, seconds: float) -> Iterator[int]:
         drafted, accepted = emitted.drafted.sum(axis=0).tolist(), emitted.accepted.sum(axis=0).tolist()
-        for row in sorted(self.owners.keys() - unborn):
+        for row in rows:
             index, is_new = self.owners[row], emitted.tokens[:, row] >= 0
             completion = self.completions[index]
             completion.tokens += emitted.tokens[:, row][is_new].tolist()

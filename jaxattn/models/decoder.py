@@ -18,14 +18,17 @@ from jaxattn.models.config import Config
 from jaxattn.nn.layer import AttentionOptions, DecoderAttention, init_kernel
 
 
-class Norm(nnx.RMSNorm):
+class Norm(nnx.Module):
     """An RMS norm that works in float32 and rounds once, to its input's type."""
 
-    def __init__(self, config: Config, *, dtype: DTypeLike, rngs: nnx.Rngs):
-        super().__init__(config.features, epsilon=config.norm_epsilon, dtype=jnp.float32, param_dtype=dtype, rngs=rngs)
+    def __init__(self, config: Config, *, dtype: DTypeLike):
+        self.scale, self.epsilon = nnx.Param(jnp.ones(config.features, dtype)), config.norm_epsilon
 
-    def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        return super().__call__(x, mask).astype(x.dtype)
+    def __call__(self, x: Array) -> Array:
+        # In this order, unlike Flax's, XLA makes it one kernel.
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
+        return (normed * self.scale[...].astype(jnp.float32)).astype(x.dtype)
 
 
 class Block(nnx.Module):
@@ -34,7 +37,7 @@ class Block(nnx.Module):
     def __init__(self, config: Config, window: int | None, *, dtype: DTypeLike, head_axis: mesh.Axis, rngs: nnx.Rngs):
         linear: dict[str, Any] = {"use_bias": config.use_mlp_bias, "param_dtype": dtype, "kernel_init": init_kernel}
         mlp_axis = mesh.dividing(head_axis, config.mlp_features)
-        self.attention_norm = Norm(config, dtype=dtype, rngs=rngs)
+        self.attention_norm = Norm(config, dtype=dtype)
         self.attention = DecoderAttention(
             config.features,
             config.q_heads,
@@ -50,7 +53,7 @@ class Block(nnx.Module):
             head_axis=head_axis,
             rngs=rngs,
         )
-        self.mlp_norm = Norm(config, dtype=dtype, rngs=rngs)
+        self.mlp_norm = Norm(config, dtype=dtype)
         self.gate_up = nnx.LinearGeneral(
             config.features,
             (2, config.mlp_features),
@@ -98,7 +101,7 @@ class Decoder(nnx.Module):
         shared = config, dtype, head_axis
         self.embed = _random_embed(*shared, rngs.params())
         self.blocks = nnx.List([_random_block(*shared, window, rngs.params()) for window in self.windows])
-        self.norm = Norm(config, dtype=dtype, rngs=rngs)
+        self.norm = Norm(config, dtype=dtype)
         self.unembed = nnx.data(None if config.tie_embeddings else _random_embed(*shared, rngs.params()))
 
     @property

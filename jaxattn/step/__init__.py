@@ -1,6 +1,7 @@
 """The decode step for any model, and the pure functions that it is made of."""
 
 from jaxattn.step.capacity import Capacity
+from jaxattn.step.compiling import compiler_options
 from jaxattn.step.decode import Emitted, run_steps, step
 from jaxattn.step.drafters import Drafter, DraftHead, DraftModel, PredictionHead, PromptLookup
 from jaxattn.step.feed import Model
@@ -25,6 +26,7 @@ __all__ = [
     "Status",
     "ThinkingLimit",
     "ban",
+    "compiler_options",
     "penalize",
     "run_steps",
     "sample",
