@@ -50,12 +50,12 @@ def ours(
     attend = partial(jaxattn.paged_attention, **options)
 
     cache = jax.jit(make_cache)()
-    # The reference is slow, so it checks three tokens of the last key head.
-    group, errors = shape.q_heads // shape.kv_heads, []
-    asked, out = (np.asarray(x).reshape(-1, *q.shape[-2:])[:, -group:] for x in (q, attend(q, cache, *rows)))
-    for token in {0, len(out) // 3, len(out) - 1}:
+    # The reference is slow, so it checks three tokens of the first key head and the last.
+    heads, errors = np.arange(shape.q_heads).reshape(shape.kv_heads, -1)[[0, -1]].ravel(), []
+    asked, out = (np.asarray(x).reshape(-1, *q.shape[-2:])[:, heads] for x in (q, attend(q, cache, *rows)))
+    for token in {len(out) // 50, len(out) // 3, len(out) - 1}:
         row = np.searchsorted(counts.cumsum(), token, side="right")
-        k, v = (x[:, :, -1:] for x in jaxattn.read_kv(cache, table[row, None]))
+        k, v = (x[:, :, [0, -1]] for x in jaxattn.read_kv(cache, table[row, None]))
         seen = [lengths[row] - (counts.cumsum()[row] - 1 - token)]
         want, _ = reference.attention(asked[None, None, token], k, v, np.ones(k.shape[:2], bool), seen)
         errors.append(reference.relative_error(out[token], want[0, 0]))

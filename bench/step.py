@@ -53,9 +53,9 @@ SAMPLING = {
     "presence_penalty": 0.1,
 }
 STEPS = 8  # in a call
-QUEUES = 2, 1, 4  # Calls in each queue. The first warms up, and the others differ by the calls that count.
-EARLY = STEPS * (sum(QUEUES) - QUEUES[2] // 2)  # Rows start this much shorter, to reach the context in mid-measurement.
-ROOM = 320  # For the tokens that those steps add, even if every draft is accepted.
+WARM_UP, SHORT, LONG, SAMPLES = 2, 1, 3, 3  # Calls in each queue. A sample is a long queue's time less a short one's.
+EARLY = STEPS * (WARM_UP + SAMPLES * (SHORT + LONG) // 2)  # Rows start this much shorter, so that their mean is right.
+ROOM = 192  # for the tokens that those steps add
 DRAFTS = 4
 
 
@@ -98,15 +98,15 @@ def jit(steps):
 
 
 def time_steps_us(program, model, carry):
-    """The mean time of a step, and the last call's output. `program` takes `STEPS` steps and consumes `carry`."""
+    """The median time of a step, and the last call's output. `program` takes `STEPS` steps and consumes `carry`."""
     seconds = []
-    for calls in QUEUES:
+    for calls in (WARM_UP, *(SHORT, LONG) * SAMPLES):
         start = time.perf_counter()
         for _ in range(calls):
             carry, output = program(model, carry)
         jax.block_until_ready(output)
         seconds.append(time.perf_counter() - start)
-    return (seconds[2] - seconds[1]) / (QUEUES[2] - QUEUES[1]) / STEPS * 1e6, output
+    return np.median(np.subtract(seconds[2::2], seconds[1::2])).item() / (LONG - SHORT) / STEPS * 1e6, output
 
 
 def bytes_read(model, tokens, bytes_per_head):
@@ -221,6 +221,7 @@ def whole_job(model, batch, context):
     generate(model, [[0] * (max(lengths + limits) - 3)] + [[0]] * (batch - 1), max_new_tokens=3, **options)
 
     def measure():
+        time.sleep(1)  # The driver's figure trails, and must not count earlier work.
         readings, start = [], time.perf_counter()
         with utilization(readings):
             completions = generate(model, prompts, max_new_tokens=limits, seed=range(len(prompts)), **options)

@@ -170,9 +170,9 @@ class _Loop:
         while self.queue or self.owners:
             if self._admit() or prefill:
                 visits.append(self._start_visit(prefill=True))
-            if not prefill:  # Most prompts are done within one visit.
+            if not prefill:  # Also behind new prompts, since most are done within one visit.
                 visits.append(self._start_visit(prefill=False))
-            # The last visit keeps the device busy while the host deals with the others.
+            # The last visit keeps the device busy while the host deals with those before it, if any.
             done, visits = jax.device_get(visits[:-1]), visits[-1:]
             for visit in done:
                 # Since that visit began, a row may have finished and been taken again.

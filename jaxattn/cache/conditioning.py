@@ -7,6 +7,7 @@ H is an orthonormal Hadamard matrix, which spreads a large channel over all the 
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +49,10 @@ def mix_pieces(pieces: list[jax.Array], head_dim: int) -> list[jax.Array]:
     ]
 
 
-def piece_signs(head_dim: int) -> jax.Array:
+def piece_signs(head_dim: int, layout: Any = gpu.WGMMA) -> jax.Array:
     """`_signs` of one piece, made inside a kernel, where that is quicker than a load."""
-    block, (row, column) = min(_block(head_dim), PIECE), (gpu.iota((PIECE, PIECE), axis) for axis in range(2))
+    block = min(_block(head_dim), PIECE)
+    row, column = (gpu.iota((PIECE, PIECE), axis, layout) for axis in range(2))
     # The sign is the parity of the six bits that row and column share. 0x96 is a table of the parity of three.
     shared = row & column & (block - 1)
     signs = 1 - 2 * ((0x96 >> ((shared ^ (shared >> 3)) & 7)) & 1)

@@ -96,6 +96,19 @@ def test_magnitudes_beyond_float16_and_a_negative_scale(prefill, k_size, v_size)
     problem.check(prefill)
 
 
+def test_left_padding_under_a_large_finite_bias(prefill):
+    Problem.random([200], q_len=40, heads=(1, 1), bias=np.float32([-1e9] * 130 + [0] * 126)).check(prefill)
+
+
+def test_a_key_of_nan_spoils_only_the_queries_that_see_it(prefill):
+    problem = Problem.random([200], q_len=40, heads=(1, 1))
+    (want, _), ones = problem.expected(), np.ones((1, 1, 1, 64), np.float32)
+    problem.cache = append_kv(problem.cache, ones * np.nan, ones, problem.page_table, [200])
+    out, _ = problem.run(prefill)
+    assert reference.relative_error(out[0, :-1], want[0, :-1]) <= 4e-3
+    assert np.isnan(out[0, -1].astype(float)).all()
+
+
 def test_a_long_tree_stays_on_the_decode_kernel(prefill):
     Problem.random([50], q_len=40, heads=(1, 1), tree_mask=random_trees(np.random.default_rng(0), 1, 40)).check(prefill)
 

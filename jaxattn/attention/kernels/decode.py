@@ -20,7 +20,7 @@ from jaxattn.attention.kernels.schedule import STAGES, Schedule
 from jaxattn.attention.kernels.softmax import Softmax
 from jaxattn.attention.kernels.tiles import Cursor, Ring, Tiles
 from jaxattn.attention.kernels.worker import Operands, Results, Run, Worker
-from jaxattn.cache.conditioning import PIECE
+from jaxattn.cache.conditioning import PIECE, piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.gpu import Ref
 
@@ -90,6 +90,8 @@ class HopperWorker(Worker):
         for stage in range(STAGES):
             pl.when(stage < plan.steps)(functools.partial(tiles.fetch, tiles.look_up(ahead), stage))
             ahead = tiles.advance(ahead)
+        if self.smem.signs_smem is not None:  # committed along with the first terms
+            gpu.store(self.smem.signs_smem, piece_signs(self.cache.head_dim).astype(self.cache.dtype))
         return ahead
 
     def fetch_q(self, block: jax.Array) -> None:
@@ -98,7 +100,7 @@ class HopperWorker(Worker):
 
     def stage_q(self, block: jax.Array) -> jax.Array:
         plgpu.barrier_wait(self.smem.q_loaded)
-        return self.write_q(self.smem.q_smem)
+        return self.write_q(self.smem.q_smem, self.smem.signs_smem)
 
     def visit(self, run: Run, i: jax.Array, softmax: Softmax, ahead: Cursor) -> tuple[Softmax, Cursor]:
         tiles, ring, step = self.tiles, self.smem.ring, run.first_step + i

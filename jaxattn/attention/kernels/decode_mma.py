@@ -22,7 +22,7 @@ from jaxattn.attention.kernels.softmax import Softmax
 from jaxattn.attention.kernels.tiles import Cursor, Tile
 from jaxattn.attention.kernels.worker import Operands, Results, Run, Worker
 from jaxattn.attention.scoring import NOWHERE
-from jaxattn.cache.conditioning import PIECE
+from jaxattn.cache.conditioning import PIECE, piece_signs
 from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.gpu import Ref
 
@@ -34,7 +34,6 @@ class Scratch(NamedTuple):
     rows_smem: Ref  # transposes a run's queries, and then its output
     q_terms: Ref
     weight_terms: Ref
-    signs_smem: Ref | None
     piece_terms: Ref | None
 
 
@@ -76,7 +75,6 @@ class MmaWorker(Worker):
             rows_smem=plgpu.SMEM((columns, channels), jnp.float32),
             q_terms=terms.buffer(channels, columns, dtype, contracted=cache._keys.shape[-1]),
             weight_terms=terms.buffer(TILE, columns, dtype),
-            signs_smem=hopper.operand((PIECE, PIECE), dtype) if is_conditioned else None,
             piece_terms=terms.buffer(PIECE, channels // PIECE * columns, dtype) if is_conditioned else None,
         )
 
@@ -110,7 +108,11 @@ class MmaWorker(Worker):
 
     def stage_q(self, block: jax.Array) -> jax.Array:
         self.copy_rows(self.gmem.q.at[block, self.head], self.smem.rows_smem.at[pl.ds(0, self.schedule.queries)])
-        return self.write_q(self.smem.rows_smem)
+        cache = self.cache
+        signs = cache._conditioning and piece_signs(cache.head_dim, plgpu.Layout.MMA_LHS(cache.dtype)).astype(
+            cache.dtype
+        )
+        return self.write_q(self.smem.rows_smem, signs)
 
     def visit(self, run: Run, i: jax.Array, softmax: Softmax, ahead: Ahead) -> tuple[Softmax, Ahead]:
         keys = self.keys(run, ahead.tile)

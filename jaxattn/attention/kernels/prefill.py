@@ -74,8 +74,8 @@ def attend_blocks(
 ) -> tuple[jax.Array, jax.Array]:
     """Outputs `[blocks, WIDTH, q_heads, channels]`, and base-2 log-sum-exps `[blocks, q_heads, WIDTH]`."""
     blocks, (_, q_heads, channels) = len(operands.positions), operands.q.shape
-    # These fill the registers and the shared memory.
-    step_tiles, slots = 2 if channels <= 128 else 1, 2 if channels * cache.dtype.itemsize <= 256 else 1
+    step_tiles = 2 if channels <= 128 else 1  # as many as the registers hold
+    slots = 2 if channels * cache.dtype.itemsize <= 256 else 1  # as many as the shared memory holds
     scratch = Scratch(
         Store.declare(cache, channels, step_tiles, slots, SCORERS),
         hopper.operand((SCORERS, heads, ROWS, channels), shelved_dtype(cache), contracted=cache._keys.shape[-1]),
@@ -95,12 +95,12 @@ def attend_blocks(
         steps = lax.div(plan.tiles + (step_tiles - 1), step_tiles)
 
         @pl.when((steps > 0) & (role == SCORERS))
-        def load() -> None:
+        def as_loader() -> None:
             plgpu.set_max_registers(LOADER_REGISTERS, action="decrease")
             Loader(tiles, smem.store).work(block, plan, steps)
 
         @pl.when((steps > 0) & (role < SCORERS))
-        def score() -> None:
+        def as_scorer() -> None:
             plgpu.set_max_registers(SCORER_REGISTERS, action="increase")
             _Scorer(gmem, tiles, smem, role, block, plan, steps).work(team * heads, out_gmem, lse_gmem)
 
@@ -136,7 +136,7 @@ class _Scorer:
             return [self.add_step(step, i, first_head + i, q_units[i], sums[i]) for i in range(heads)]
 
         empty = Sums(gpu.full((ROWS, channels), 0), *(gpu.full((ROWS,), x, PER_ROW) for x in (LOWEST, 0)))
-        pl.when(self.role == 1)(self.pass_turn)
+        pl.when(self.role == 1)(self.pass_turn)  # The second scorer runs one turn behind.
         results = lax.fori_loop(0, self.steps, visit, [empty] * heads)
         pl.when(self.role == 0)(self.pass_turn)
         for i, (out, peak, total) in enumerate(results):
@@ -153,7 +153,7 @@ class _Scorer:
         keys, values, is_last = self.store.keys, self.store.values, i == self.q_smem.shape[0] - 1
         if i == 0:
             keys.enter(step)
-        # Hidden from the compiler, or it would keep each product's addresses in registers for the next.
+        # The compiler must take these for new values at each step, or it would keep all addresses in registers.
         hidden_step, hidden_i = lax.optimization_barrier((step, step * 0 + i))
 
         def score(dots: Ref) -> jax.Array:
@@ -166,7 +166,7 @@ class _Scorer:
         if is_last:
             keys.leave(step, self.steps)
         logits, gain = self.logits(hidden_step, head, dots, q_unit * notes.k_unit, notes.has_pages)
-        weights, sums = _weigh(logits, gain, notes.v_unit, sums)
+        weights, sums = self.weigh(logits, gain, notes.v_unit, sums)
         weights, sums = lax.optimization_barrier((weights.astype(self.q_smem.dtype), sums))  # within this turn
         self.pass_turn()
         if i == 0:
@@ -224,6 +224,16 @@ class _Scorer:
         dots = lax.cond(is_clear, lambda: dots, lambda: jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf))
         return dots, jnp.maximum(unit * (abs(float(self.scoring.scale)) * LOG2_E), MIN_SCALE)
 
+    def weigh(self, logits: jax.Array, gain: jax.Array, v_unit: jax.Array, sums: Sums) -> tuple[jax.Array, Sums]:
+        """A step's weights, which are probabilities times the values' unit, and the sums that they are to join."""
+        offset = jnp.log2(v_unit)
+        peak = jnp.maximum(sums.peak, logits.max(axis=1) * gain + (offset - HEADROOM))
+        exponents = _by_row(logits, gain) + spread(offset - peak, logits.shape, 0)
+        if self.is_bent:  # Under a bias such as -1e9, the rounding of the peak could overflow float16.
+            exponents = jnp.minimum(exponents, 15.0)
+        weights, decay = jnp.exp2(exponents), jnp.exp2(sums.peak - peak)
+        return weights, Sums(_by_row(sums.out, decay), peak, sums.total * decay + weights.sum(axis=1) * (1 / v_unit))
+
     def per_query(self, ref: Ref) -> jax.Array:
         return spread(load(ref.at[self.rows], PER_ROW), self.shape, 0)
 
@@ -233,15 +243,6 @@ class _Scorer:
         slots = pl.ds(pl.multiple_of(jnp.minimum(first_slot, keys - TILE), TILE), TILE)
         ref = self.gmem.bias.at[self.block if blocks > 1 else 0, head if heads > 1 else 0, :, slots]
         return load(ref.at[self.rows], WGMMA) if width > 1 else spread(load(ref.at[0], PER_COLUMN), (ROWS, TILE), 1)
-
-
-def _weigh(logits: jax.Array, gain: jax.Array, v_unit: jax.Array, sums: Sums) -> tuple[jax.Array, Sums]:
-    """A step's weights, which are probabilities times the values' unit, and the sums that they are to be added to."""
-    offset = jnp.log2(v_unit)
-    peak = jnp.maximum(sums.peak, logits.max(axis=1) * gain + (offset - HEADROOM))
-    weights = jnp.exp2(_by_row(logits, gain) + spread(offset - peak, logits.shape, 0))
-    decay = jnp.exp2(sums.peak - peak)
-    return weights, Sums(_by_row(sums.out, decay), peak, sums.total * decay + weights.sum(axis=1) * (1 / v_unit))
 
 
 def _by_row(x: jax.Array, factors: jax.Array) -> jax.Array:

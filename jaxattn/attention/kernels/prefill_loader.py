@@ -150,8 +150,9 @@ class Loader:
         units = [jnp.float32(1)] * 2
         if self.cache._scales is not None:
             is_there = [self.k_tiles.positions(tile, (TILE,), 0, _IN_EVERY_WARP) != NOWHERE for tile in tiles]
-            scales = (self.scales(i, _IN_EVERY_WARP) for i in range(len(tiles)))
-            units = [_unit(own, is_there) for own in zip(*scales, strict=True)]
+            k_scales, v_scales = zip(*(self.scales(i, _IN_EVERY_WARP) for i in range(len(tiles))), strict=True)
+            # A key of NaN must spoil only the queries that see it.
+            units = [_unit([jnp.where(x < jnp.inf, x, 0.0) for x in k_scales], is_there), _unit(v_scales, is_there)]
         return Notes(*units, has_pages=functools.reduce(jnp.logical_and, has_pages).astype(jnp.float32))  # type: ignore[misc]
 
     def scales(self, i: int, layout: Any) -> tuple[jax.Array, jax.Array]:
@@ -161,7 +162,7 @@ class Loader:
         if self.cache._scales is None:
             return None, None
         k_scales, v_scales = self.scales(i, self.k_layout.reduce(1))[0], self.scales(i, self.v_layout.reduce(0))[1]
-        return _factors(k_scales, notes.k_unit), _factors(v_scales, notes.v_unit)
+        return _factors(k_scales, notes.k_unit, jnp.nan), _factors(v_scales, notes.v_unit, 0.0)
 
     def k(self, i: int, factors: jax.Array | None) -> jax.Array:
         k_smem, layout = self.store.k_ring.k_smem.at[i], self.k_layout
@@ -183,10 +184,10 @@ def _unit(scales: Sequence[jax.Array], is_there: Sequence[jax.Array]) -> jax.Arr
     return jnp.maximum(lax.bitcast_convert_type(largest, jnp.float32) * (1 / LARGEST_FACTOR), LEAST_UNIT)
 
 
-def _factors(scales: jax.Array, unit: jax.Array) -> jax.Array:
-    """The scales in that unit. Only an absent key's can be too large, or NaN while the unit is not."""
+def _factors(scales: jax.Array, unit: jax.Array, fill: float) -> jax.Array:
+    """The scales in that unit, with `fill` for those that it left out and does not hold."""
     factors = scales * (1 / unit)
-    return jnp.where(jnp.abs(factors) < LARGEST_FACTOR + 1, factors, 0.0).astype(jnp.float16)
+    return jnp.where(jnp.abs(factors) < LARGEST_FACTOR + 1, factors, fill).astype(jnp.float16)
 
 
 def _byte_layout(columns: int) -> Any:

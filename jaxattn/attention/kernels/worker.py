@@ -25,7 +25,7 @@ from jaxattn.attention.kernels.schedule import Occupancy, Schedule, TeamPlan, re
 from jaxattn.attention.kernels.softmax import Softmax
 from jaxattn.attention.kernels.tiles import Cursor, Tile, TileMap, strip_pools
 from jaxattn.attention.scoring import NOWHERE, Scoring
-from jaxattn.cache.conditioning import PIECE, mix_pieces, piece_signs
+from jaxattn.cache.conditioning import PIECE, mix_pieces
 from jaxattn.cache.kv_cache import TILE, KVCache
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.gpu import PER_COLUMN, WGMMA, Ref, load, spread
@@ -118,7 +118,7 @@ class Worker(Occupancy):
     @staticmethod
     @abc.abstractmethod
     def scratch(operands: Operands, cache: KVCache, schedule: Schedule, out_dtype: DTypeLike) -> Any:
-        """The shared memory, with `q_terms`, `signs_smem` and `piece_terms` among it."""
+        """The shared memory, with `q_terms` and `piece_terms` among it."""
 
     @abc.abstractmethod
     def start(self, first: Cursor) -> Any:
@@ -143,8 +143,6 @@ class Worker(Occupancy):
         plan = self.plan
         first = Cursor(plan.block, plan.nth)
         ahead = self.start(first)
-        if (signs_smem := self.smem.signs_smem) is not None:  # committed along with the first terms
-            gpu.store(signs_smem, piece_signs(self.cache.head_dim).astype(signs_smem.dtype))
 
         def run_and_write(progress: Progress) -> Progress:
             softmax, after = self.run(progress)
@@ -175,11 +173,11 @@ class Worker(Occupancy):
         softmax, ahead = lax.fori_loop(0, count, lambda i, carry: self.visit(run, i, *carry), (empty, progress.ahead))
         return softmax, Progress(progress.step + count, progress.part + 1, after, ahead)
 
-    def write_q(self, q_smem: Ref) -> jax.Array:
+    def write_q(self, q_smem: Ref, signs: Ref | jax.Array | None) -> jax.Array:
         """Leaves the queries in `q_terms`, in the basis of the stored keys, and returns each one's scale."""
         # The spare columns hold anything: no product or sum mixes columns.
         q = gpu.load_transposed(q_smem).astype(jnp.float32)
-        if (signs := self.smem.signs_smem) is not None:
+        if signs is not None:
             count, piece_terms = len(q) // PIECE, self.smem.piece_terms
             # Side by side, all pieces go through one product.
             pieces = jnp.concatenate(mix_pieces(gpu.split(q, count, axis=0), self.cache.head_dim), axis=1)
