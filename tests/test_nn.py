@@ -193,12 +193,12 @@ def test_a_tree_node_is_its_path_from_the_root(is_packed):
 def test_rows_on_one_prompts_pages_may_share_its_reading():
     layer, x = make_layer(rotary=PLAIN), random_tokens(2, 9)
     x[1, :8], table = x[0, :8], np.int32([[4, 0, 7], [4, 0, 5]])
-    _, cache = layer.extend(x[:1, :8], make_cache(layer), Batch(table[:1], np.int32([8])))
+    _, cache = layer.extend(x[:1, :8], make_cache(layer), Batch(table[:1], np.int32([8])), implementation="xla")
     batch = Batch(table, np.int32([9, 9]), share_prefix=True)
-    y, _ = layer.extend(x[:, 8:], cache, batch)
+    y, _ = layer.extend(x[:, 8:], cache, batch, implementation="xla")
     np.testing.assert_allclose(y, [reference(layer, row)[8:] for row in x], atol=ATOL)
     with pytest.raises(ValueError, match="share_prefix=True cannot be combined with batch_invariant"):
-        layer.extend(x[:, 8:], cache, batch, batch_invariant=True)
+        layer.extend(x[:, 8:], cache, batch, batch_invariant=True, implementation="xla")
 
 
 def test_a_window_decodes_for_ever_in_two_pages():

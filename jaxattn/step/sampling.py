@@ -103,7 +103,8 @@ def sample(
     (weights,) = weigh_blocks(-jnp.inf)
     nucleus = top_p * weights.sum()
     start: tuple[Array, ...] = is_random & (nucleus > 0), best, jnp.int32(0), jnp.float32(-jnp.inf), weights
-    return lax.while_loop(lambda search: search[0], draw, start)[1]
+    # Each round rules a token out, so the bound is never met. But a loop in a CUDA graph needs a test to compute.
+    return lax.while_loop(lambda search: search[0] & (search[2] < len(logits)), draw, start)[1]
 
 
 def _kth_largest(x: Float[Array, " vocab"], k: ArrayLike) -> Float[Array, ""]:
