@@ -169,7 +169,11 @@ class Decoder(nnx.Module):
     def logits(self, hidden: Float[Array, "*tokens features"]) -> Float[Array, "*tokens vocab"]:
         """Float32 logits of the token that follows each hidden state."""
         table = (self.embed if self.unembed is None else self.unembed).embedding[...]
-        logits = jnp.einsum("...f,vf->...v", hidden, table, preferred_element_type=jnp.float32)
+        if hidden.size == hidden.shape[-1] and table.dtype != jnp.float32:
+            # For one vector XLA would give cuBLAS a float32 copy of the table. A sum reads it as it is.
+            logits = (hidden[..., None, :].astype(jnp.float32) * table.astype(jnp.float32)).sum(axis=-1)
+        else:
+            logits = jnp.einsum("...f,vf->...v", hidden, table, preferred_element_type=jnp.float32)
         return mesh.place_last(logits, None) if self.head_axis else logits
 
     def _embed(self, tokens: Array) -> Array:

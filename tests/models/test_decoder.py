@@ -81,3 +81,11 @@ def test_each_layer_needs_a_cache_and_a_batch(model):
 def test_a_config_checks_itself(change):
     with pytest.raises(ValueError, match=f"^{next(iter(change))}="):
         dataclasses.replace(CONFIG, **change)
+
+
+def test_one_hidden_state_gets_the_logits_that_it_would_among_others():
+    model = Decoder(dataclasses.replace(CONFIG, layers=1, windows=None), rngs=nnx.Rngs(0))
+    hidden = np.random.default_rng(0).normal(size=(2, 1, 32)).astype(jnp.bfloat16)
+    alone, among = (np.asarray(model.logits(x)) for x in (hidden[:1], hidden))
+    assert (alone.shape, alone.dtype) == ((1, 1, 50), np.float32)
+    np.testing.assert_allclose(alone, among[:1], atol=1e-5)  # the products are exact, and float32 sums them

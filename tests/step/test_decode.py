@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from jaxattn.attention import paged_attention
 from jaxattn.cache import append_kv
-from jaxattn.step import Capacity, Drafter, DraftModel, Request, State, Status, run_steps, step
+from jaxattn.step import Capacity, Drafter, DraftModel, Request, State, Status, compiler_options, run_steps, step
 from jaxattn.step.decode import adapt_draft_length
 from tests.step.fixtures import quick_compilation  # noqa: F401
 from tests.step.toys import HEAD_DIM, NEARLY_TOY, TOY, Toy, decode_greedily, log_softmax, mixed_requests, random_prompts
@@ -331,3 +331,8 @@ def test_steps_alias_the_whole_cache_and_their_temporaries_do_not_grow_with_the_
 
     # One copy of the smallest array in the large cache would be 2 MB. The allowance is for a GPU's autotuning.
     assert measure(16384) <= measure(64) + 2**14
+
+
+def test_compiler_options_give_way_to_the_users_flags(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=-WHILE")
+    assert compiler_options() == {"xla_gpu_enable_triton_gemm": False}
