@@ -7,6 +7,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn import gpu, hopper
+from tests.step.fixtures import unoptimised
 
 # Several pytest workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -55,7 +56,8 @@ def interpreted(monkeypatch):
         pytest.skip("needs a GPU that the kernel supports, or the CPU interpreter of JAX 0.12")
     monkeypatch.setattr(gpu, "multiprocessors", lambda: 1)  # a few workers, which must split and share rows
     monkeypatch.setattr(gpu, "as_float16", lambda x, layout: x.astype("float16"))  # it is not Pallas
-    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True, on_race="raise")):
+    params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
+    with plgpu.force_gpu_interpret_mode(params), unoptimised():
         yield
 
 

@@ -1,6 +1,7 @@
 """Windows, logits, trees and batch invariance, on every implementation."""
 
 import dataclasses
+import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +49,8 @@ def draw_problem(seed):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_combinations_of_options_match_the_reference(implementation, seed):
+    if seed >= 8 and implementation != "xla" and not gpu.capability() and not os.environ.get("JAXATTN_SLOW_TESTS"):
+        pytest.skip("the interpreter is slow; set JAXATTN_SLOW_TESTS=1")
     problem, tokens = draw_problem(seed)
     problem.check(implementation, tokens)
 

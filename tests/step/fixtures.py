@@ -9,13 +9,20 @@ import pytest
 from jaxattn.generate import _Loop
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """On a CPU, optimising machine code takes far longer than these tests run it. Import this to use it."""
+@contextlib.contextmanager
+def unoptimised():
+    """On a CPU, optimising machine code takes far longer than most tests run it."""
     before = jax.config.values["jax_disable_most_optimizations"]
     jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation():
+    """Import this to use it."""
+    with unoptimised():
+        yield
 
 
 @contextlib.contextmanager
