@@ -21,7 +21,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from bench.timing import bare_read_bytes_per_us, write_results
+from bench.timing import bare_read_bytes_per_us, threaded, time_us, write_results
 from jaxattn import Rotary, append_kv
 from jaxattn.generate import generate
 from jaxattn.models import Config, Decoder
@@ -53,8 +53,8 @@ SAMPLING = {
     "presence_penalty": 0.1,
 }
 STEPS = 8  # in a call
-WARM_UP, SHORT, LONG, SAMPLES = 2, 1, 3, 3  # Calls in each queue. A sample is a long queue's time less a short one's.
-EARLY = STEPS * (WARM_UP + SAMPLES * (SHORT + LONG) // 2)  # Rows start this much shorter, so that their mean is right.
+REPEATS, SAMPLES = 2, 3  # as for `time_us`, which warms up with REPEATS calls and makes REPEATS + 2 for a sample
+EARLY = STEPS * (REPEATS + SAMPLES * (REPEATS + 2) // 2)  # Rows start this much shorter, so that their mean is right.
 ROOM = 192  # for the tokens that those steps add
 DRAFTS = 4
 
@@ -99,14 +99,8 @@ def jit(steps):
 
 def time_steps_us(program, model, carry):
     """The median time of a step, and the last call's output. `program` takes `STEPS` steps and consumes `carry`."""
-    seconds = []
-    for calls in (WARM_UP, *(SHORT, LONG) * SAMPLES):
-        start = time.perf_counter()
-        for _ in range(calls):
-            carry, output = program(model, carry)
-        jax.block_until_ready(output)
-        seconds.append(time.perf_counter() - start)
-    return np.median(np.subtract(seconds[2::2], seconds[1::2])).item() / (LONG - SHORT) / STEPS * 1e6, output
+    call = threaded(lambda last: program(model, last[0]), (carry, None))
+    return time_us(call, repeats=REPEATS, samples=SAMPLES) / STEPS, call()[1]
 
 
 def bytes_read(model, tokens, bytes_per_head):
@@ -202,8 +196,8 @@ def dense_steps(model, batch, context):
     program = jit(steps).lower(model, abstract).compile()
 
     def measure():
-        time_us, _ = time_steps_us(program, model, start(lambda seed: noise(seed, shape)))
-        return {"bytes": bytes_read(model, batch * context, 2 * model.config.head_dim), "time_us": time_us}
+        step_us, _ = time_steps_us(program, model, start(lambda seed: noise(seed, shape)))
+        return {"bytes": bytes_read(model, batch * context, 2 * model.config.head_dim), "time_us": step_us}
 
     return measure
 
