@@ -108,10 +108,9 @@ class MmaWorker(Worker):
 
     def stage_q(self, block: jax.Array) -> jax.Array:
         self.copy_rows(self.gmem.q.at[block, self.head], self.smem.rows_smem.at[pl.ds(0, self.schedule.queries)])
-        cache = self.cache
-        signs = cache._conditioning and piece_signs(cache.head_dim, plgpu.Layout.MMA_LHS(cache.dtype)).astype(
-            cache.dtype
-        )
+        cache, signs = self.cache, None
+        if cache._conditioning is not None:
+            signs = piece_signs(cache.head_dim, plgpu.Layout.MMA_LHS(cache.dtype)).astype(cache.dtype)
         return self.write_q(self.smem.rows_smem, signs)
 
     def visit(self, run: Run, i: jax.Array, softmax: Softmax, ahead: Ahead) -> tuple[Softmax, Ahead]:

@@ -56,9 +56,8 @@ def attend(
     def by_head(x: jax.Array) -> jax.Array:
         """The inverse of `by_worker`."""
         x = x.reshape(count, schedule.heads, width, -1, x.shape[-1]).swapaxes(1, 2)
-        return x.reshape(count, width, cache.kv_heads, padded_group, -1)[:, :, :, :group].reshape(
-            count, width, q_heads, -1
-        )
+        x = x.reshape(count, width, cache.kv_heads, padded_group, -1)[:, :, :, :group]
+        return x.reshape(count, width, q_heads, -1)
 
     def in_columns(x: jax.Array) -> jax.Array:
         """`[blocks, width, q_heads, n]` as `[blocks, heads, n, columns]`."""
@@ -67,12 +66,7 @@ def attend(
     def per_query(x: jax.Array | None) -> jax.Array | None:
         return None if x is None else in_columns(x[..., None])
 
-    bias = tree = None
-    if blocks.bias is not None:
-        keys = blocks.page_table.shape[1] * cache.page_size
-        bias = in_columns(
-            pad_to(jnp.broadcast_to(blocks.bias, (*blocks.bias.shape[:3], keys)), 3, round_up(keys, TILE))
-        )
+    bias, tree = bias_in_tiles(blocks, cache.page_size), None
     if blocks.tree_positions is not None:
         tree = jnp.pad(in_columns(blocks.tree_positions[:, :, None]), ((0, 0), (0, 0), (TILE, TILE), (0, 0)))
     block_plan, team_plan = plan(blocks, scoring, schedule)
@@ -84,12 +78,20 @@ def attend(
         positions=per_query(blocks.positions[..., None]),
         slopes=per_query(None if slopes is None else slopes[None, None]),
         dot_offset=per_query(blocks.dot_offset),
-        bias=bias,
+        bias=None if bias is None else in_columns(bias),
         tree_positions=tree,
     )
     whole, parts = kernel.launch(operands, cache, scoring, schedule, dtype)
     out, lse = combine(whole, parts, block_plan, schedule)
     return by_head(out[..., :head_dim]), by_head(lse[:, :, : schedule.queries, None])[..., 0] * math.log(2)
+
+
+def bias_in_tiles(blocks: QueryBlocks, page_size: int) -> jax.Array | None:
+    """The bias with an entry for each of the table's slots, padded to whole tiles."""
+    if blocks.bias is None:
+        return None
+    keys = blocks.page_table.shape[1] * page_size
+    return pad_to(jnp.broadcast_to(blocks.bias, (*blocks.bias.shape[:3], keys)), 3, round_up(keys, TILE))
 
 
 def pad_to(x: jax.Array, axis: int, size: int) -> jax.Array:

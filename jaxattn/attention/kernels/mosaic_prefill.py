@@ -8,11 +8,11 @@ from jax.typing import DTypeLike
 
 from jaxattn import gpu
 from jaxattn.attention.blocks import QueryBlocks
-from jaxattn.attention.kernels.mosaic import pad_to
+from jaxattn.attention.kernels.mosaic import bias_in_tiles, pad_to
 from jaxattn.attention.kernels.prefill import WIDTH, Operands, attend_blocks
 from jaxattn.attention.kernels.schedule import BlockPlan, count_tiles, round_up
 from jaxattn.attention.scoring import Scoring
-from jaxattn.cache.kv_cache import TILE, KVCache
+from jaxattn.cache.kv_cache import KVCache
 
 
 def attend(
@@ -32,10 +32,7 @@ def attend(
     tokens, q_heads, _ = q.shape
     if blocks.is_used is not None:  # then a block may reach past the last token
         q = pad_to(q, 0, tokens + WIDTH)
-    bias = None
-    if blocks.bias is not None:
-        keys = blocks.page_table.shape[1] * cache.page_size
-        bias = pad_to(jnp.broadcast_to(blocks.bias, (*blocks.bias.shape[:3], keys)), 3, round_up(keys, TILE))
+    bias = bias_in_tiles(blocks, cache.page_size)
     operands = Operands(
         q=pad_to(q, 2, round_up(cache.head_dim, 64)),
         first_token=blocks.first_token,

@@ -78,8 +78,7 @@ class TileMap:
     def look_up(self, cursor: Cursor, plan: BlockPlan | None = None) -> Tile:
         """The cursor may be past the line's end, and the tile past the table's. `plan` is its block's, if known."""
         (blocks, max_pages), strip = self.table_gmem.shape, self.cache._strip
-        block = jnp.minimum(cursor.block, blocks - 1)
-        plan = plan or read_plan(BlockPlan, self.plan_gmem, block)
+        block, plan = jnp.minimum(cursor.block, blocks - 1), plan or self.read_plan(cursor.block)
         first_slot = self.first_slot(cursor.nth, plan)
         entries = (lax.div(first_slot + slot, self.cache.page_size) for slot in range(0, TILE, strip))
         return Tile(plan, first_slot, [self.table_gmem[block, jnp.minimum(x, max_pages - 1)] for x in entries])
@@ -90,7 +89,7 @@ class TileMap:
         return nth * TILE
 
     def advance(self, cursor: Cursor, plan: BlockPlan | None = None) -> Cursor:
-        is_last = cursor.nth + 1 == self.look_up(cursor, plan).plan.tiles
+        is_last = cursor.nth + 1 == (plan or self.read_plan(cursor.block)).tiles
         return Cursor(cursor.block + is_last.astype(jnp.int32), jnp.where(is_last, 0, cursor.nth + 1))
 
     def strips(self, tile: Tile) -> Iterator[jax.Array]:

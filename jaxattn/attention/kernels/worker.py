@@ -147,7 +147,7 @@ class Worker(Occupancy):
         def run_and_write(progress: Progress) -> Progress:
             softmax, after = self.run(progress)
             out, lse = softmax.result()
-            block_plan = self.tiles.look_up(progress.cursor).plan
+            block_plan = self.tiles.read_plan(progress.cursor.block)
             lax.cond(
                 block_plan.first_part == block_plan.last_part,
                 lambda: self.write(whole, progress.cursor.block, out, lse, is_part=False),
@@ -160,7 +160,7 @@ class Worker(Occupancy):
     def run(self, progress: Progress) -> tuple[Softmax, Progress]:
         tiles, steps = self.tiles, self.plan.steps
         block, first = progress.cursor
-        left = tiles.look_up(progress.cursor).plan.tiles - first
+        left = tiles.read_plan(block).tiles - first
         count = self.schedule.run_tiles or jnp.minimum(left, steps - progress.step)
         after = tiles.advance(Cursor(block, first + count - 1))
         query, dot_offset, slope = (
