@@ -1,10 +1,15 @@
 """Times what rotary, key conditioning, quantisation and append add to a layer's attention, at 64 × 4k.
 
-It is a chain of layers that do all of that, less a chain of attention alone. Also times a first compilation.
+It is a chain of layers that do all of that, less a chain of attention alone. That is a small difference of large times,
+so the two take turns on the same pools, and the figure is the median.
+
+Also times a first compilation.
 """
 
+import dataclasses
 import time
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +18,9 @@ import numpy as np
 import jaxattn
 from bench.attention_jobs import CALLS, random_cache
 from bench.shapes import MAIN, Shape
-from bench.timing import threaded, time_us, write_results
+from bench.timing import time_us, write_results
+
+ROUNDS = 21
 
 
 def rest_of_layer(shape: Shape) -> Callable[[], dict]:
@@ -28,26 +35,34 @@ def rest_of_layer(shape: Shape) -> Callable[[], dict]:
         return jaxattn.paged_attention(q, cache, table, lengths), cache
 
     def bare(q: jax.Array, cache: jaxattn.KVCache, table: jax.Array, lengths: jax.Array) -> tuple:
-        return jaxattn.paged_attention(q, cache, table, lengths), cache
+        return jaxattn.paged_attention(q, dataclasses.replace(cache, _conditioning=None), table, lengths), cache
 
-    def prepare(layer: Callable, **conditioning: np.ndarray) -> Callable[[], float]:
+    def chained(layer: Callable) -> Callable:
         def chain(state: tuple[jax.Array, list], *rows: jax.Array) -> tuple:
             q, caches = state
             for i in range(CALLS):
                 q, caches[i % 2] = layer(q, caches[i % 2], *rows)
             return q, caches
 
-        make = jax.jit(lambda: random_cache(shape, jnp.int8, int(table.max()) + 1, **conditioning)).lower().compile()
-        chain = jax.jit(chain, donate_argnums=0).lower((q, [make.out_info] * 2), table, lengths).compile()
+        return jax.jit(chain, donate_argnums=0).lower((q, [make.out_info] * 2), table, lengths).compile()
 
-        def measure() -> float:
-            rows = jax.device_put((table, lengths))
-            return time_us(threaded(lambda state: chain(state, *rows), (jnp.asarray(q), [make(), make()]))) / CALLS
+    conditioning = {"key_mean": ones / 10, "key_scale": ones * 1.1}
+    make = jax.jit(lambda: random_cache(shape, jnp.int8, int(table.max()) + 1, **conditioning)).lower().compile()
+    chains = chained(whole), chained(bare)
 
-        return measure
+    def take_turns() -> dict:
+        rows, state = jax.device_put((table, lengths)), (jnp.asarray(q), [make(), make()])
 
-    whole_us, bare_us = prepare(whole, key_mean=ones / 10, key_scale=ones * 1.1), prepare(bare)
-    return lambda: {"with_us": (a := whole_us()), "without_us": (b := bare_us()), "us": a - b}
+        def call(chain: Callable) -> tuple:
+            nonlocal state
+            state = chain(state, *rows)
+            return state
+
+        pairs = np.array([[time_us(partial(call, x), samples=1) / CALLS for x in chains] for _ in range(ROUNDS)])
+        low, median, high = np.percentile(pairs[:, 0] - pairs[:, 1], [25, 50, 75])
+        return {"without_us": np.median(pairs[:, 1]), "us": median, "quartiles_us": [low, high]}
+
+    return take_turns
 
 
 def compile_s(shape: Shape) -> float:
