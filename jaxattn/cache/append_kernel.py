@@ -31,11 +31,6 @@ def write_tokens(
         jax.new_ref, (cache._keys, cache._values, cache._scales, cache._overflowed)
     )
 
-    def mixed(k_gmem: Ref) -> list[jax.Array]:
-        signs = piece_signs(cache.head_dim)
-        k = mix_pieces([load(k_gmem.at[piece], PER_COLUMN) for piece in pieces], cache.head_dim)
-        return [(signs * spread(piece, signs.shape, 1)).sum(axis=1) for piece in k]
-
     def encode(x: list[jax.Array]) -> tuple[list[jax.Array], jax.Array | None]:
         if scales_gmem is None:
             return [piece.astype(cache.dtype) for piece in x], None
@@ -47,7 +42,7 @@ def write_tokens(
         page, strip, slot, is_lost = (places_gmem[token, i] for i in range(4))
         k, v = ([load(kv_gmem.at[i, token, head, piece], PER_ROW) for piece in pieces] for i in range(2))
         if cache._conditioning is not None:
-            k = mixed(kv_gmem.at[0, token, head])
+            k = mix_pieces([_mixed(kv_gmem.at[0, token, head, piece]) for piece in pieces], cache.head_dim)
         (k, k_scale), (v, v_scale) = encode(k), encode(v)
 
         @pl.when(page >= 0)
@@ -69,3 +64,12 @@ def write_tokens(
     gpu.launch(append, blocks=len(k) * cache.kv_heads, barriers=False)(jnp.stack([k, v]), places)
     keys, values, scales, overflowed = jax.tree.map(jax.freeze, (keys_gmem, values_gmem, scales_gmem, overflowed_gmem))
     return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales, _overflowed=overflowed)
+
+
+def _mixed(piece_gmem: Ref) -> jax.Array:
+    """`piece_signs` times a piece. Folding it in halves down to a tile's 8 columns saves most of the products."""
+    x = spread(load(piece_gmem, PER_COLUMN), (PIECE, PIECE), 1)
+    for half in (32, 16, 8):
+        low, high = gpu.split(x, 2, axis=1)
+        x = low + high * jnp.where(gpu.iota(low.shape, 0) & half == 0, 1.0, -1.0)
+    return (x * piece_signs(PIECE)[:, :8]).sum(axis=1)
