@@ -20,7 +20,7 @@ from bench.attention_jobs import CALLS, random_cache
 from bench.shapes import MAIN, Shape
 from bench.timing import time_us, write_results
 
-ROUNDS = 21
+ROUNDS = 15
 
 
 def rest_of_layer(shape: Shape) -> Callable[[], dict]:
@@ -58,7 +58,8 @@ def rest_of_layer(shape: Shape) -> Callable[[], dict]:
             state = chain(state, *rows)
             return state
 
-        pairs = np.array([[time_us(partial(call, x), samples=1) / CALLS for x in chains] for _ in range(ROUNDS)])
+        timers = [partial(time_us, partial(call, chain), repeats=30, samples=1) for chain in chains]
+        pairs = np.array([[timer() for timer in timers] for _ in range(ROUNDS)]) / CALLS
         low, median, high = np.percentile(pairs[:, 0] - pairs[:, 1], [25, 50, 75])
         return {"without_us": np.median(pairs[:, 1]), "us": median, "quartiles_us": [low, high]}
 

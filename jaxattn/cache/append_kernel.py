@@ -27,9 +27,12 @@ def write_tokens(
 ) -> KVCache:
     """Writes float32 `[tokens, kv_heads, head_dim]` at `offset` in `page`, which is in the pool or -1 to skip."""
     pieces = [pl.ds(start, PIECE) for start in range(0, cache.head_dim, PIECE)]
-    keys_gmem, values_gmem, scales_gmem, overflowed_gmem = jax.tree.map(
-        jax.new_ref, (cache._keys, cache._values, cache._scales, cache._overflowed)
-    )
+    # The channels that share a folded row go to neighbouring threads, whose two stores then reach L2 as one.
+    row, half = jnp.divmod(jnp.arange(cache.head_dim), cache._fold)
+    v = v[..., half * (cache.head_dim // cache._fold) + row]
+    by_channel = cache._values.reshape(*cache._values.shape[:3], cache.head_dim, cache._strip)
+    pools_gmem = jax.tree.map(jax.new_ref, (cache._keys, by_channel, cache._scales, cache._overflowed))
+    keys_gmem, values_gmem, scales_gmem, overflowed_gmem = pools_gmem
 
     def encode(x: list[jax.Array]) -> tuple[list[jax.Array], jax.Array | None]:
         if scales_gmem is None:
@@ -49,8 +52,7 @@ def write_tokens(
         def write() -> None:
             for piece, k_piece, v_piece in zip(pieces, k, v, strict=True):
                 gpu.store(keys_gmem.at[page, head, strip, slot, piece], k_piece)
-                row, column = cache._value_index(piece.start, slot)
-                gpu.store(values_gmem.at[page, head, strip, pl.ds(row, PIECE), column], v_piece)
+                gpu.store(values_gmem.at[page, head, strip, piece, slot], v_piece)
             if scales_gmem is not None:
                 scales_gmem[page, head, strip, slot] = k_scale
                 scales_gmem[page, head, strip, cache._strip + slot] = v_scale
@@ -62,7 +64,8 @@ def write_tokens(
     places = jnp.stack(jnp.broadcast_arrays(page, *jnp.divmod(offset, cache._strip), is_lost.astype(jnp.int32)), axis=1)
     # As one array, k and v come from one fusion: otherwise slicing v out of the projection takes a launch of its own.
     gpu.launch(append, blocks=len(k) * cache.kv_heads, barriers=False)(jnp.stack([k, v]), places)
-    keys, values, scales, overflowed = jax.tree.map(jax.freeze, (keys_gmem, values_gmem, scales_gmem, overflowed_gmem))
+    keys, values, scales, overflowed = jax.tree.map(jax.freeze, pools_gmem)
+    values = values.reshape(cache._values.shape)
     return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales, _overflowed=overflowed)
 
 

@@ -54,8 +54,9 @@ def piece_signs(head_dim: int, layout: Any = gpu.WGMMA) -> jax.Array:
     block = min(_block(head_dim), PIECE)
     row, column = (gpu.iota((PIECE, PIECE), axis, layout) for axis in range(2))
     # The sign is the parity of the six bits that row and column share. 0x96 is a table of the parity of three.
-    shared = row & column & (block - 1)
-    signs = 1 - 2 * ((0x96 >> ((shared ^ (shared >> 3)) & 7)) & 1)
+    # Taken in threes, the factors repeat across a thread's registers.
+    low, high = (1 - 2 * ((0x96 >> ((row >> i) & (column >> i) & ((block - 1) >> i) & 7)) & 1) for i in (0, 3))
+    signs = low * high
     return (signs if block == PIECE else jnp.where((row ^ column) < block, signs, 0)).astype(jnp.float32)
 
 

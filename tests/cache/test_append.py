@@ -155,7 +155,9 @@ def test_nan_is_kept_in_the_scale_alone(dtype):
     assert np.isfinite(np.asarray(cache._values).astype(float)).all()
 
 
-@pytest.mark.parametrize(("dtype", "head_dim", "conditioned"), [(jnp.int8, 128, True), (jnp.bfloat16, 64, False)])
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "conditioned"), [(jnp.int8, 128, True), (jnp.int8, 256, False), (jnp.bfloat16, 64, False)]
+)
 def test_the_kernel_stores_what_it_is_given(mosaic, dtype, head_dim, conditioned):
     extra = conditioning(2, head_dim) if conditioned else {}
     cache = small(dtype, page_size=128, kv_heads=2, head_dim=head_dim, **extra)
