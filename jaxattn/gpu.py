@@ -1,6 +1,7 @@
 """What the Mosaic GPU kernels share on every card: their launch and register layouts."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -62,11 +63,17 @@ def block_indices(*minor_sizes: int) -> list[jax.Array]:
 
 
 def vector_layout(size: int) -> Any:
-    """For a vector of a multiple of 64 elements. If they are too few for four warps, two repeat the others."""
-    if size % 128 == 0:
-        return plgpu.Layout.WG_STRIDED((size,), vec_size=1)
-    tiling = plgpu.Tiling(((64,), (32,), (1,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(plgpu.Replicated(2), -3), lane_dims=(-2,), vector_dim=-1)
+    """For rows of a multiple of 32 elements. Neighbouring threads take neighbouring elements."""
+    return dealt_layout((math.gcd(size, 128),), (32,), 1, lane_dims=(-2,))
+
+
+def dealt_layout(block: tuple[int, ...], warp: tuple[int, ...], vector: int, lane_dims: tuple[int, ...]) -> Any:
+    """Deals `block` to the warps along its first axis. Those left over repeat the others."""
+    warps = block[0] // warp[0]
+    tiles = (block, warp, (vector,)) if warps > 1 else (warp, (vector,))
+    spare = (plgpu.Replicated(4 // warps),) if warps < 4 else ()
+    dealt = (-2 * len(block) - 1,) if warps > 1 else ()
+    return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=spare + dealt, lane_dims=lane_dims, vector_dim=-1)
 
 
 def load(ref: Ref, layout: Any) -> jax.Array:

@@ -1,7 +1,6 @@
 """Appending on Hopper: the Hadamard product, quantisation and all the writes in one launch.
 
-A block takes one head of one token, in pieces of 64 channels that stay in registers. It uses no shared memory of its
-own.
+A block takes one head of one token, and keeps it in registers: the value whole, and the key in pieces of 64 channels.
 """
 
 import dataclasses
@@ -43,16 +42,18 @@ def write_tokens(
     def append(kv_gmem: Ref, places_gmem: Ref) -> None:
         token, head = gpu.block_indices(cache.kv_heads)
         page, strip, slot, is_lost = (places_gmem[token, i] for i in range(4))
-        k, v = ([load(kv_gmem.at[i, token, head, piece], PER_ROW) for piece in pieces] for i in range(2))
-        if cache._conditioning is not None:
-            k = mix_pieces([_mixed(kv_gmem.at[0, token, head, piece]) for piece in pieces], cache.head_dim)
-        (k, k_scale), (v, v_scale) = encode(k), encode(v)
+        k_gmem, v = kv_gmem.at[0, token, head], load(kv_gmem.at[1, token, head], gpu.vector_layout(cache.head_dim))
+        if cache._conditioning is None:
+            k = [load(k_gmem.at[piece], PER_ROW) for piece in pieces]
+        else:
+            k = mix_pieces([_mixed(k_gmem.at[piece]) for piece in pieces], cache.head_dim)
+        (k, k_scale), ([v], v_scale) = encode(k), encode([v])
 
         @pl.when(page >= 0)
         def write() -> None:
-            for piece, k_piece, v_piece in zip(pieces, k, v, strict=True):
+            gpu.store(values_gmem.at[page, head, strip, :, slot], v)
+            for piece, k_piece in zip(pieces, k, strict=True):
                 gpu.store(keys_gmem.at[page, head, strip, slot, piece], k_piece)
-                gpu.store(values_gmem.at[page, head, strip, piece, slot], v_piece)
             if scales_gmem is not None:
                 scales_gmem[page, head, strip, slot] = k_scale
                 scales_gmem[page, head, strip, cache._strip + slot] = v_scale

@@ -156,7 +156,8 @@ def test_nan_is_kept_in_the_scale_alone(dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "head_dim", "conditioned"), [(jnp.int8, 128, True), (jnp.int8, 256, False), (jnp.bfloat16, 64, False)]
+    ("dtype", "head_dim", "conditioned"),
+    [(jnp.int8, 128, True), (jnp.int8, 192, True), (jnp.int8, 256, False), (jnp.bfloat16, 64, False)],
 )
 def test_the_kernel_stores_what_it_is_given(mosaic, dtype, head_dim, conditioned):
     extra = conditioning(2, head_dim) if conditioned else {}

@@ -135,30 +135,16 @@ class MmaWorker(Worker):
 
     @staticmethod
     def copy_rows(source: Ref, target: Ref) -> None:
-        gpu.store(target, gpu.load(source, _row_layout(source.shape[-1])).astype(target.dtype))
+        gpu.store(target, gpu.load(source, gpu.vector_layout(source.shape[-1])).astype(target.dtype))
 
 
 def _copy_layout(pool: Ref) -> Any:
     """For a strip of this pool. Neighbouring threads take neighbouring bytes, 16 each if the strip has enough."""
     if pool.ndim == 2:
-        return _row_layout(pool.shape[-1])
+        return gpu.vector_layout(pool.shape[-1])
     rows, itemsize = math.gcd(pool.shape[1], 128), pool.dtype.itemsize
     row_bytes = math.gcd(pool.shape[2] * itemsize, 128)  # the span of a swizzle
     thread_bytes = max(4, min(16, row_bytes // 2, rows * row_bytes // 128))
     warp_rows = 32 * thread_bytes // row_bytes
     warps, width, vector = min(4, rows // warp_rows), row_bytes // itemsize, thread_bytes // itemsize
-    return _layout((warps * warp_rows, width), (warp_rows, width), vector, lane_dims=(-3, -2))
-
-
-def _row_layout(size: int) -> Any:
-    """For rows of a multiple of 32 elements."""
-    return _layout((math.gcd(size, 128),), (32,), 1, lane_dims=(-2,))
-
-
-def _layout(block: tuple[int, ...], warp: tuple[int, ...], vector: int, lane_dims: tuple[int, ...]) -> Any:
-    """Deals `block` to the warps along its first axis. Those left over repeat the others."""
-    warps = block[0] // warp[0]
-    tiles = (block, warp, (vector,)) if warps > 1 else (warp, (vector,))
-    spare = (plgpu.Replicated(4 // warps),) if warps < 4 else ()
-    dealt = (-2 * len(block) - 1,) if warps > 1 else ()
-    return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=spare + dealt, lane_dims=lane_dims, vector_dim=-1)
+    return gpu.dealt_layout((warps * warp_rows, width), (warp_rows, width), vector, lane_dims=(-3, -2))
