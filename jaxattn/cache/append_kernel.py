@@ -26,11 +26,12 @@ def write_tokens(
 ) -> KVCache:
     """Writes float32 `[tokens, kv_heads, head_dim]` at `offset` in `page`, which is in the pool or -1 to skip."""
     pieces = [pl.ds(start, PIECE) for start in range(0, cache.head_dim, PIECE)]
-    # The channels that share a folded row go to neighbouring threads, whose two stores then reach L2 as one.
-    row, half = jnp.divmod(jnp.arange(cache.head_dim), cache._fold)
-    v = v[..., half * (cache.head_dim // cache._fold) + row]
-    by_channel = cache._values.reshape(*cache._values.shape[:3], cache.head_dim, cache._strip)
-    pools_gmem = jax.tree.map(jax.new_ref, (cache._keys, by_channel, cache._scales, cache._overflowed))
+    # Channels are put in the order of memory. The two of a folded row then go to neighbouring threads, whose stores
+    # reach L2 as one.
+    row, side = jnp.divmod(jnp.arange(cache.head_dim), cache._fold)
+    v = v[..., side * (cache.head_dim // cache._fold) + row]
+    narrow = cache._values.reshape(*cache._values.shape[:3], cache.head_dim, cache._strip)
+    pools_gmem = jax.tree.map(jax.new_ref, (cache._keys, narrow, cache._scales, cache._overflowed))
     keys_gmem, values_gmem, scales_gmem, overflowed_gmem = pools_gmem
 
     def encode(x: list[jax.Array]) -> tuple[list[jax.Array], jax.Array | None]:
@@ -66,7 +67,8 @@ def write_tokens(
     # As one array, k and v come from one fusion: otherwise slicing v out of the projection takes a launch of its own.
     gpu.launch(append, blocks=len(k) * cache.kv_heads, barriers=False)(jnp.stack([k, v]), places)
     keys, values, scales, overflowed = jax.tree.map(jax.freeze, pools_gmem)
-    values = values.reshape(cache._values.shape)
+    # If a later scatter saw the pool in both shapes, XLA would copy it.
+    values = jax.lax.optimization_barrier(values.reshape(cache._values.shape))
     return dataclasses.replace(cache, _keys=keys, _values=values, _scales=scales, _overflowed=overflowed)
 
 
@@ -75,5 +77,5 @@ def _mixed(piece_gmem: Ref) -> jax.Array:
     x = spread(load(piece_gmem, PER_COLUMN), (PIECE, PIECE), 1)
     for half in (32, 16, 8):
         low, high = gpu.split(x, 2, axis=1)
-        x = low + high * jnp.where(gpu.iota(low.shape, 0) & half == 0, 1.0, -1.0)
+        x = low + high * jnp.where((gpu.iota(low.shape, 0) & half) == 0, 1.0, -1.0)
     return (x * piece_signs(PIECE)[:, :8]).sum(axis=1)

@@ -40,7 +40,7 @@ def mix(x: jax.Array) -> jax.Array:
 
 
 def mix_pieces(pieces: list[jax.Array], head_dim: int) -> list[jax.Array]:
-    """For kernels, H is a Kronecker product: this mixes a head's pieces, and `piece_signs` then mixes within each."""
+    """For kernels, H is a Kronecker product: this mixes a head's pieces, and `piece_signs` mixes within each."""
     block = _block(head_dim)
     return [
         functools.reduce(jnp.add, (x if sign > 0 else -x for x, sign in zip(pieces, row, strict=True) if sign))
