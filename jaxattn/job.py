@@ -130,7 +130,7 @@ def set_up(model: Model, drafter: Drafter | None, capacity: Capacity) -> tuple[M
     if size > limit:
         raise ValueError(
             f"the caches would take {size / 2**30:.1f} GiB, and the device has {limit / 2**30:.1f} GiB; "
-            "lower max_batch or max_new_tokens, or the pages of generate"
+            "lower pages if you set it, or else max_batch or max_new_tokens"
         )
     device = _home(model, drafter)
     if device is None:

@@ -109,7 +109,7 @@ def test_a_job_starts_committed_so_that_its_second_step_does_not_compile_again()
 
 def test_caches_larger_than_the_device_are_refused(monkeypatch):
     monkeypatch.setattr(job, "memory_bytes", lambda device: 100)
-    with pytest.raises(ValueError, match=r"the caches would take .* GiB; lower max_batch"):
+    with pytest.raises(ValueError, match=r"the caches would take .* GiB; lower pages .* max_batch"):
         generate(TOY, [[1]], pages=64)
 
 
