@@ -18,7 +18,7 @@ import numpy as np
 import jaxattn
 from bench.attention_jobs import CALLS, random_cache
 from bench.shapes import MAIN, Shape
-from bench.timing import time_us, write_results
+from bench.timing import threaded, time_us, write_results
 
 ROUNDS = 15
 
@@ -51,13 +51,8 @@ def rest_of_layer(shape: Shape) -> Callable[[], dict]:
     chains = chained(whole), chained(bare)
 
     def take_turns() -> dict:
-        rows, state = jax.device_put((table, lengths)), (jnp.asarray(q), [make(), make()])
-
-        def call(chain: Callable) -> tuple:
-            nonlocal state
-            state = chain(state, *rows)
-            return state
-
+        rows = jax.device_put((table, lengths))
+        call = threaded(lambda state, chain: chain(state, *rows), (jnp.asarray(q), [make(), make()]))
         timers = [partial(time_us, partial(call, chain), repeats=30, samples=1) for chain in chains]
         pairs = np.array([[timer() for timer in timers] for _ in range(ROUNDS)]) / CALLS
         low, median, high = np.percentile(pairs[:, 0] - pairs[:, 1], [25, 50, 75])

@@ -37,15 +37,15 @@ def _queue_s(call: Callable[[], object], calls: int) -> float:
     return time.perf_counter() - start
 
 
-def threaded[T](step: Callable[[T], T], state: T) -> Callable[[], T]:
-    """A call that feeds `step` its own last result.
+def threaded[T](step: Callable[..., T], state: T) -> Callable[..., T]:
+    """A call that feeds `step` its own last result, and then any arguments of the call.
 
     Donate that argument. When a buffer moves between calls, XLA patches its CUDA graph and the GPU waits meanwhile.
     """
 
-    def call() -> T:
+    def call(*arguments: object) -> T:
         nonlocal state
-        state = step(state)
+        state = step(state, *arguments)
         return state
 
     return call

@@ -154,7 +154,7 @@ class KVCache:
     def _fold(self) -> int:
         return self._values.shape[-1] // self._strip
 
-    def _value_index(self, channel: int | jax.Array, slot: jax.Array) -> tuple[int | jax.Array, jax.Array]:
+    def _value_index(self, channel: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The row and column of a value's channel in its strip."""
         rows = self._values.shape[-2]
         return channel % rows, channel // rows * self._strip + slot

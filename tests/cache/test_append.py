@@ -138,15 +138,16 @@ def test_compaction_moves_a_path_across_a_page_edge():
 @pytest.mark.parametrize(
     ("dtype", "moves_tokens"), [(jnp.int8, False), (jnp.int8, True), (jnp.bfloat16, False), (jnp.float32, False)]
 )
-def test_a_donated_cache_is_updated_in_place(dtype, moves_tokens):
+@pytest.mark.parametrize(("page_size", "head_dim"), [(16, 64), (64, 128)])  # only the second folds int8 values
+def test_a_donated_cache_is_updated_in_place(dtype, moves_tokens, page_size, head_dim):
     @jax.jit(donate_argnums=0)
     def update(cache, x, table, lengths):
         cache = append_kv(cache, x, x, table, lengths)
         return copy_pages(compact_kv(cache, table, lengths, table), lengths, table[:, 0]) if moves_tokens else cache
 
-    arguments, temporaries = (normal(2, 1, 1, 128), np.zeros((2, 1), np.int32), np.ones(2, np.int32)), []
+    arguments, temporaries = (normal(2, 1, 1, head_dim), np.zeros((2, 1), np.int32), np.ones(2, np.int32)), []
     for pages in (64, 16384):
-        cache = jax.eval_shape(lambda pages=pages: small(dtype, pages=pages, page_size=64, head_dim=128))
+        cache = jax.eval_shape(lambda pages=pages: small(dtype, pages=pages, page_size=page_size, head_dim=head_dim))
         memory = update.lower(cache, *arguments).compile().memory_analysis()
         assert memory.alias_size_in_bytes >= sum(y.size * y.dtype.itemsize for y in jax.tree.leaves(cache))
         temporaries.append(memory.temp_size_in_bytes)
