@@ -100,6 +100,8 @@ def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Any = WGMMA)
 
 
 def iota(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
+    """Mosaic (JAX 0.12.1) takes a register's elements to lie along the last axis, which in `MMA_RHS` they do not."""
+    assert layout.to_mgpu().vector_dim == -1
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 

@@ -209,7 +209,6 @@ def test_key_conditioning_follows_new_weights_even_if_they_were_changed_in_place
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*much slower XLA path")  # on a GPU, for the float32 cache
 @pytest.mark.parametrize("cache_dtype", [slow(jnp.float32), jnp.int8])
 def test_a_rejected_draft_whose_embedding_is_nan_does_not_end_the_row(cache_dtype):
     model = small_decoder(dtype=jnp.float32)

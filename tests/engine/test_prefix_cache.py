@@ -84,7 +84,6 @@ def test_a_heads_page_is_reused_only_before_the_same_next_token():
     assert all(completion.accepted == completion.drafted > 0 for completion in completions)
 
 
-@pytest.mark.filterwarnings("ignore:.*much slower XLA path")  # on a GPU, for the float32 cache
 @pytest.mark.parametrize(
     ("variant", "reused"),
     [(Plain(), 8), (DynamicNTK(factor=8, trained_length=14), 0), (DynamicNTK(factor=8, trained_length=15), 8)],

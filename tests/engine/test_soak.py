@@ -1,9 +1,6 @@
-import pytest
-
 from bench.soak import SLACK_BYTES, soak
 
 
-@pytest.mark.filterwarnings("ignore:.*much slower XLA path")  # on a GPU, for such small pages
 def test_a_short_soak_answers_every_request_and_frees_every_page_in_flat_memory():
     results = soak(requests=100, batch=8, max_length=128, page_size=8, layers=1)
     assert (results["answered_right"], results["pages_in_use"], results["lost_pages"]) == (100, 0, 0)

@@ -46,10 +46,14 @@ def test_a_decoder_gives_a_token_the_same_keys_and_logits_in_any_batch(dtype):
         caches = model.init_caches(pages=len(tokens), page_size=1, dtype=dtype)
         batch = Batch(table, jnp.ones(len(tokens), int), positions=positions)
         hidden, [cache] = model.extend(tokens, caches, [batch], batch_invariant=True, implementation="xla")
-        return model.logits(hidden, batch_invariant=True), read_kv(cache, table)
+        return model.logits(hidden, batch_invariant=True), cache, table
+
+    def logits_and_kv(*arrays):
+        logits, *stored = run(model, *arrays)
+        return logits, read_kv(*stored)  # In the same program, XLA would not round a cache of one slot.
 
     tokens, positions = np.random.default_rng(0).integers(203, size=(2, 2 * BLOCK + 3, 1), dtype=np.int32)
-    logits, _ = assert_same_bits_in_every_part(lambda *x: run(model, *x), tokens, positions, parts=PARTS[:1])
+    logits, _ = assert_same_bits_in_every_part(logits_and_kv, tokens, positions, parts=PARTS[:1])
     chex.assert_trees_all_equal(run(model, tokens[::-1], positions[::-1])[0][::-1], logits)
     if dtype == jnp.float32:
         np.testing.assert_allclose(logits, jax.jit(Decoder.__call__)(model, tokens), atol=1e-3)  # logits of about 10

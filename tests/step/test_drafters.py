@@ -95,7 +95,6 @@ def test_only_exact_verification_keeps_the_models_distribution(relaxed, is_exact
     assert p > 0.01 if is_exact else p < 1e-9
 
 
-@pytest.mark.filterwarnings("ignore:.*much slower XLA path")  # on a GPU, for the float32 cache
 @pytest.mark.slow
 def test_chunks_drafts_and_preemption_do_not_change_a_rotation_that_depends_on_the_length():
     rotary = Rotary(head_dim=8, base=10, variant=DynamicNTK(factor=8, trained_length=4))

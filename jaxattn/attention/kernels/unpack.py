@@ -29,8 +29,9 @@ def values(format: CacheFormat, load: Callable[[Any], jax.Array], layout: Any) -
         return jnp.concatenate(inline.unpack_nibbles(load(slice(None)), layout))
     low, _ = inline.unpack_nibbles(load(pl.ds(margin, ROWS)), layout)
     _, high = inline.unpack_nibbles(load(pl.ds(0, ROWS)), layout)
-    is_low = jnp.where(mosaic.iota(low.shape, 0, layout) < margin, -1, 0).astype(jnp.int8)
-    is_low = jax.lax.optimization_barrier(is_low)
+    # The barrier comes before the narrowing, as Mosaic's (JAX 0.12.1) shuffles vectors of more than four bytes.
+    is_low = jax.lax.optimization_barrier(jnp.where(mosaic.iota((ROWS,), 0, layout.reduce(1)) < margin, -1, 0))
+    is_low = mosaic.spread(is_low, low.shape, 0, layout).astype(jnp.int8)
     return (low & is_low) | (high & ~is_low)  # Mosaic cannot select bytes
 
 

@@ -155,7 +155,9 @@ class MmaCTA(Queries):
         return k, v
 
     def hadamard(self, x: jax.Array, size: int, q_smem: Ref) -> jax.Array:
-        signs = piece_signs(size, plgpu.Layout.MMA_RHS(q_smem.dtype)).astype(q_smem.dtype)
+        scratch_smem = q_smem.at[pl.ds(0, PIECE), pl.ds(0, PIECE)]
+        mosaic.store(scratch_smem, piece_signs(size).astype(q_smem.dtype))
+        signs = _transposed(scratch_smem)  # They are symmetric.
 
         def transform(piece: jax.Array) -> jax.Array:
             terms = map(inline.as_mma_lhs, in_two_terms(piece, q_smem.dtype))
