@@ -24,8 +24,8 @@ from jaxattn.device.mosaic import PER_ROW, WGMMA, Ref
 class BlockPlan(NamedTuple):
     """What a kernel is told about each query block. Only decode splits a block's keys, and only it takes a tree."""
 
-    first_split: jax.Array
-    last_split: jax.Array
+    splits: jax.Array
+    following: jax.Array  # the next block that has tiles
     tiles: jax.Array
     skipped: jax.Array  # tiles between the sink tokens and the window
     start: jax.Array  # these three are the block's `Span`
@@ -86,8 +86,9 @@ class TileMap:
 
     def advance(self, cursor: Cursor, plan: BlockPlan | None = None) -> Cursor:
         """The block's next tile, or else the next block's first."""
-        is_last = cursor.nth + 1 == (plan or self.read_plan(cursor.block)).tiles
-        return Cursor(cursor.block + is_last.astype(jnp.int32), jnp.where(is_last, 0, cursor.nth + 1))
+        plan = plan or self.read_plan(cursor.block)
+        is_last = cursor.nth + 1 == plan.tiles
+        return Cursor(jnp.where(is_last, plan.following, cursor.block), jnp.where(is_last, 0, cursor.nth + 1))
 
     def strips(self, tile: Tile) -> Iterator[jax.Array]:
         """The index in `kv_gmem` of each of the tile's strips."""

@@ -12,9 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxattn.attention.kernels.decode.cta import Results
-from jaxattn.attention.kernels.decode.stream_k import Schedule
+from jaxattn.attention.kernels.decode.stream_k import Merge, Schedule
 from jaxattn.attention.kernels.softmax import LOWEST, reciprocal_or_zero
-from jaxattn.attention.kernels.tiles import BlockPlan
 from jaxattn.device import mosaic
 from jaxattn.device.mosaic import Ref
 
@@ -23,8 +22,8 @@ MAX_LOADS = 33  # partial results in flight; one long row with 8 KV heads has th
 type State = tuple[jax.Array, jax.Array, jax.Array]  # the weighted sum, the running maximum and the running sum
 
 
-def merge_splits(final: Results, partials: Results, block_plan: jax.Array, schedule: Schedule) -> Results:
-    """Fills in `final`, in place, for the query blocks that have several splits."""
+def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule: Schedule) -> Results:
+    """Fills in `final`, in place, for the query blocks that have several splits, or none."""
     heads, queries, channels = final.out.shape[1:]
     out_gmem, lse_gmem = map(jax.new_ref, final)
     # How the splits are grouped shows in the last bits, so under batch_invariant they all go in one round.
@@ -32,12 +31,13 @@ def merge_splits(final: Results, partials: Results, block_plan: jax.Array, sched
     cta_queries = max(n for n in range(1, 9) if queries % n == 0 and n * unroll <= max(MAX_LOADS, unroll))
     layout = mosaic.vector_layout(channels)
 
-    def merge(partials_gmem: Results, plan: BlockPlan, block: jax.Array, head: jax.Array, nth: jax.Array) -> None:
+    def merge(partials_gmem: Results, plan: Merge, head: jax.Array, nth: jax.Array) -> None:
+        block, last_split = plan.block, plan.first_split + plan.splits - 1
         own_queries = [nth * cta_queries + i for i in range(cta_queries)]
 
         def add_splits(start: jax.Array, query: jax.Array, state: State) -> State:
             out, running_max, running_sum = state
-            splits = [jnp.minimum(start + i, plan.last_split) for i in range(unroll)]
+            splits = [jnp.minimum(start + i, last_split) for i in range(unroll)]
             lses = [
                 jnp.where(split == start + i, partials_gmem.lse[split, head, query], -jnp.inf)
                 for i, split in enumerate(splits)
@@ -52,17 +52,17 @@ def merge_splits(final: Results, partials: Results, block_plan: jax.Array, sched
             return list(map(functools.partial(add_splits, plan.first_split + n * unroll), own_queries, states))
 
         empty = mosaic.full((channels,), 0, layout), jnp.float32(LOWEST), jnp.float32(0)
-        rounds = lax.div(plan.last_split - plan.first_split, unroll) + 1
+        rounds = lax.div(plan.splits + (unroll - 1), unroll)
         states = lax.fori_loop(0, rounds, add_round, [empty] * cta_queries)
         for query, (out, running_max, total) in zip(own_queries, states, strict=True):
             mosaic.store(out_gmem.at[block, head, query], (out * reciprocal_or_zero(total)).astype(out_gmem.dtype))
             lse_gmem[block, head, query] = running_max + jnp.log2(total)
 
-    def combine(partials_gmem: Results, plan_gmem: Ref) -> None:
-        block, head, nth = mosaic.block_indices(heads, queries // cta_queries)
-        plan = mosaic.load_record(BlockPlan, plan_gmem, block)
-        pl.when(plan.first_split != plan.last_split)(lambda: merge(partials_gmem, plan, block, head, nth))
+    def combine(partials_gmem: Results, merges_gmem: Ref) -> None:
+        index, head, nth = mosaic.block_indices(heads, queries // cta_queries)
+        plan = mosaic.load_record(Merge, merges_gmem, index)
+        pl.when(plan.splits != 1)(lambda: merge(partials_gmem, plan, head, nth))
 
-    ctas = schedule.blocks * heads * queries // cta_queries
-    mosaic.launch(combine, blocks=ctas, barriers=False)(partials, block_plan)
+    ctas = len(merges) * heads * queries // cta_queries
+    mosaic.launch(combine, blocks=ctas, barriers=False)(partials, merges)
     return Results(jax.freeze(out_gmem), jax.freeze(lse_gmem))

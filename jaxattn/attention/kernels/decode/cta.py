@@ -193,7 +193,7 @@ class DecodeCTA(Occupancy):
                 out = hadamard.transform(out, self.format.value_dim, matrix, piece_terms, self.cores)
             plan = self.tiles.read_plan(progress.cursor.block)
             lax.cond(
-                plan.first_split == plan.last_split,
+                plan.splits == 1,
                 lambda: self.write(final, progress.cursor.block, out, lse, is_partial=False),
                 lambda: self.write(partials, progress.split, out, lse, is_partial=True),
             )
@@ -201,6 +201,8 @@ class DecodeCTA(Occupancy):
 
         start = Progress(jnp.int32(0), partition.split, first, prefetch)
         lax.while_loop(lambda progress: progress.tiles_done < partition.tiles, process_and_write, start)
+        if self.writer:
+            self.writer.report(mosaic.load_record(Place, self.gmem.places, jnp.int32(0)), lax.axis_index("block") == 0)
 
     def process_split(self, progress: Progress) -> tuple[Softmax, Progress]:
         (block, first), done, total = progress.cursor, progress.tiles_done, self.partition.tiles
@@ -225,7 +227,7 @@ class DecodeCTA(Occupancy):
         start = softmax, progress.prefetch
         softmax, prefetch = lax.fori_loop(0, count, lambda i, carry: self.process_tile(split, i, *carry), start)
         if new:
-            new.store(block, self.head)
+            new.store(self.head)
         return softmax, Progress(done + count, progress.split + 1, after, prefetch)
 
     def load_new_token(self, q_ref: Ref, block: jax.Array, is_own: jax.Array) -> NewToken | None:

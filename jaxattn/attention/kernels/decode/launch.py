@@ -91,7 +91,7 @@ class DecodeKernel:
         if writer:  # As one array, the queries, keys and values come from one fusion.
             q = jnp.concatenate([q.astype(jnp.float32), *(pad_to(x, 2, q.shape[3])[:, :, None] for x in writer.kv)], 2)
             blocks = dataclasses.replace(blocks, span=blocks.span._replace(end=jnp.maximum(blocks.span.end - 1, 0)))
-        block_plan, partitions, split_tiles = plan(blocks, scoring, schedule)
+        block_plan, partitions, split_tiles, merges = plan(blocks, scoring, schedule)
         operands = Operands(
             q=q,
             page_table=blocks.page_table,
@@ -106,6 +106,6 @@ class DecodeKernel:
             tree_positions=tree,
         )
         final, partials = cta.launch(operands, cache, scoring, schedule, dtype, writer)
-        out, lse = merge_splits(final, partials, block_plan, schedule)
+        out, lse = merge_splits(final, partials, merges, schedule)
         out = cta.in_channel_order(format, out[:, :, : schedule.queries, : format.value_dim])
         return by_head(out), by_head(lse[:, :, : schedule.queries, None])[..., 0] * math.log(2)

@@ -44,6 +44,5 @@ class NewToken:
         log_v_scale = 0.0 if token.v_scale is None else jnp.log2(jnp.maximum(token.v_scale, MIN_SCALE))
         return Softmax.of_one_key(logits, log_v_scale, v, running_sum)
 
-    def store(self, block: jax.Array, head: jax.Array) -> None:
+    def store(self, head: jax.Array) -> None:
         self.writer.write(self.place._replace(strip=jnp.where(self.is_own, self.place.strip, -1)), head, self.token)
-        self.writer.report(self.place, self.is_own & (block == 0) & (head == 0))

@@ -3,7 +3,7 @@
 The tiles of all query blocks form one list, which is cut into equal *partitions*, however ragged the rows are. Each
 partition gets one CTA (thread block) per KV head, so a page's heads, which are neighbours in memory, are read together.
 The tiles of one query block within one partition are a *split*, as in split-K. A block with several splits leaves a
-partial result for each, and combine.py merges those.
+partial result for each, and combine.py merges those. A block of padding has no tiles, and combine.py gives it zeros.
 
 Under `batch_invariant` the splits come first, at fixed places in each sequence, and partitions take whole splits.
 """
@@ -21,15 +21,16 @@ from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.padding import key_channels, query_channels, value_channels
 from jaxattn.attention.kernels.tiles import BlockPlan, count_tiles
 from jaxattn.attention.options import Options
-from jaxattn.attention.scoring import Scoring
+from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.device import card
-from jaxattn.packing import row_starts
+from jaxattn.packing import row_starts, token_layout
 
 # Under batch_invariant, splits end before these tiles of a sequence: 8, 16, 24, 32, 48, 64, 96 and so on. They grow, so
 # that a block has few partial results however wide the page table is.
 INVARIANT_ENDS = (8, *(factor << shift for shift in range(3, 24) for factor in (2, 3)))
+SPLIT_TILES = 3  # that a CTA could read in the time that it takes to start and finish a split
 
 
 class Footprint(NamedTuple):
@@ -125,38 +126,86 @@ class Partition(NamedTuple):
     tiles: jax.Array
 
 
+class Merge(NamedTuple):
+    """A query block that has no split or several. An entry with one split is spare."""
+
+    block: jax.Array
+    first_split: jax.Array
+    splits: jax.Array
+
+
 class Plan(NamedTuple):
-    """Tables for the kernel. They depend only on the lengths, so XLA shares them between layers."""
+    """Tables for the kernels. They depend only on the lengths, so XLA shares them between layers."""
 
     blocks: jax.Array  # of `BlockPlan`s
     partitions: jax.Array  # of `Partition`s
     split_tiles: jax.Array | None  # the length of each split, if they are fixed
+    merges: jax.Array  # of `Merge`s
+
+
+class _Cuts(NamedTuple):
+    """Where the list of tiles is cut."""
+
+    first_tile: jax.Array  # of each partition
+    split: jax.Array  # the first of each partition
+    first_split: jax.Array  # of each block
+    splits: jax.Array  # of each block
+    split_tiles: jax.Array | None = None
 
 
 def plan(blocks: QueryBlocks, scoring: Scoring, schedule: Schedule) -> Plan:
     tiles, skipped = count_tiles(blocks, scoring)
-    starts, total = row_starts(tiles), tiles.sum()
-    partition_tiles = pl.cdiv(total, schedule.partitions)
-    first = jnp.minimum(jnp.arange(schedule.partitions) * partition_tiles, total)  # each partition's tile in the list
-
+    if blocks.is_used is None:
+        tiles = jnp.where(blocks.positions[:, 0] == NOWHERE, 0, tiles)
     if schedule.fixed_splits:
-        split_tiles, counts = _fixed_splits(tiles, skipped + blocks.span.dropped // TILE, scoring, schedule.splits)
-        first_split, split_starts = row_starts(counts), row_starts(split_tiles)
-        last_split, split = first_split + jnp.maximum(counts - 1, 0), _containing(split_starts, first)
-        first = split_starts[split]
-        block, length = _containing(starts, first), jnp.diff(first, append=total)
-    else:  # A new split begins with each partition and with each block.
-        first_split, last_split = (
-            index // partition_tiles + jnp.arange(schedule.blocks)
-            for index in (starts, starts + jnp.maximum(tiles - 1, 0))
-        )
-        block, length = _containing(starts, first), jnp.minimum(total - first, partition_tiles)
-        split, split_tiles = first // partition_tiles + block, None
+        cuts = _cut_between_splits(tiles, skipped + blocks.span.dropped // TILE, scoring, schedule)
+    else:
+        cuts = _cut_evenly(tiles, schedule)
 
+    starts = row_starts(tiles)
+    block = _containing(starts, cuts.first_tile)
+    lengths = jnp.diff(cuts.first_tile, append=tiles.sum())
+    partitions = Partition(block, cuts.first_tile - starts[block], cuts.split, lengths)
     tree_start = jnp.zeros_like(tiles) if blocks.tree_start is None else blocks.tree_start
-    block_plan = BlockPlan(first_split, last_split, tiles, skipped, *blocks.span, tree_start)
-    partitions = Partition(block, first - starts[block], split, length)
-    return Plan(jnp.stack(block_plan, axis=1), jnp.stack(partitions, axis=1), split_tiles)
+    block_plan = BlockPlan(cuts.splits, _containing(starts, starts + tiles), tiles, skipped, *blocks.span, tree_start)
+
+    merges = Merge(jnp.arange(schedule.blocks), cuts.first_split, cuts.splits)
+    if blocks.is_used is not None:  # Spare blocks need no result, and may be most of them.
+        most = schedule.blocks if schedule.fixed_splits else min(schedule.blocks, schedule.partitions)
+        block, _, is_real = token_layout(jnp.where(cuts.splits > 1, 1, 0), (most,))
+        merges = Merge(block, cuts.first_split[block], jnp.where(is_real, cuts.splits[block], 1))
+    return Plan(_table(block_plan), _table(partitions), cuts.split_tiles, _table(merges))
+
+
+def _cut_evenly(tiles: jax.Array, schedule: Schedule) -> _Cuts:
+    """Into partitions of equal time. A new split begins with each partition and with each block."""
+    # With few blocks, each partition has about as many splits as any other, and an equal cut is the best.
+    between = SPLIT_TILES if schedule.blocks > schedule.partitions else 0
+    is_read = (tiles > 0).astype(jnp.int32)
+    earlier = row_starts(is_read)
+    costs = tiles + between * is_read
+    starts, share = row_starts(costs), jnp.maximum(pl.cdiv(costs.sum() - between, schedule.partitions), 1)
+    first, last = starts // share, (starts + tiles - 1) // share  # each block's partitions
+
+    partition = jnp.arange(schedule.partitions)
+    block = _containing(starts, partition * share)
+    nth = jnp.minimum(partition * share - starts[block], tiles[block])
+    split = partition + earlier[block] + (nth == tiles[block]).astype(jnp.int32)
+    return _Cuts(row_starts(tiles)[block] + nth, split, first + earlier, (last - first + 1) * is_read)
+
+
+def _cut_between_splits(tiles: jax.Array, gap: jax.Array, scoring: Scoring, schedule: Schedule) -> _Cuts:
+    """At the fixed splits that are nearest before an equal cut."""
+    split_tiles, splits = _fixed_splits(tiles, gap, scoring, schedule.splits)
+    starts, total = row_starts(split_tiles), tiles.sum()
+    split = _containing(
+        starts, jnp.minimum(jnp.arange(schedule.partitions) * pl.cdiv(total, schedule.partitions), total)
+    )
+    return _Cuts(starts[split], split, row_starts(splits), splits, split_tiles)
+
+
+def _table(columns: tuple[jax.Array, ...]) -> jax.Array:
+    return jnp.stack(columns, axis=1)
 
 
 def _containing(starts: jax.Array, index: jax.Array) -> jax.Array:
