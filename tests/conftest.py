@@ -14,7 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxattn.attention import extend
 from jaxattn.attention.kernels import inline
 from jaxattn.cache import nibbles
-from jaxattn.device import card
+from jaxattn.device import card, rows
+from tests import plain_rows
 from tests.slow import skip_if_slow, slow
 
 # Several pytest workers share one GPU.
@@ -120,6 +121,8 @@ def interpreted(monkeypatch):
         inline, "transpose_bytes", lambda x: x.T[inline.restore_order(jnp.arange(inline.BLOCK)).argsort()]
     )
     monkeypatch.setattr(inline, "barrier", lambda: None)
+    for name in ("gather", "scatter", "swap_columns"):
+        monkeypatch.setattr(rows, name, getattr(plain_rows, name))
     params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
     with plgpu.force_gpu_interpret_mode(params), optimised(False):
         yield

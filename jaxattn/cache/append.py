@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxattn.batch import Batch, NewTokens, checked_batch, token_shape
-from jaxattn.cache import append_kernel
+from jaxattn.cache import append_rows
 from jaxattn.cache.encoding import encode_tokens, move_nan_to_keys
 from jaxattn.cache.kv_cache import KVCache, Storage, check_cache
 from jaxattn.cache.quantize import QUANTIZED_DTYPES
@@ -161,8 +161,8 @@ def plan_writes(cache: KVCache, kv: NewKV, new: NewTokens) -> tuple[Writes, Bool
 def write(cache: KVCache, writes: Writes, batch_invariant: bool = False) -> KVCache:
     """With the append kernel where it can, and otherwise with XLA. Both store the same format."""
     with_xla = functools.partial(write_with_xla, cache, writes, batch_invariant)
-    if append_kernel.supports(cache.format) and writes.suit_kernels:
-        return card.on_gpu_else(lambda: append_kernel.write_tokens(cache, writes), with_xla)
+    if append_rows.supports(cache.format) and writes.suit_kernels:
+        return card.on_gpu_else(lambda: append_rows.write_tokens(cache, writes), with_xla)
     return with_xla()
 
 

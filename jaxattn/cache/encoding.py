@@ -13,7 +13,7 @@ from jaxattn.cache import nibbles
 from jaxattn.cache.format import CacheFormat
 from jaxattn.cache.hadamard import hadamard
 from jaxattn.cache.kv_cache import Storage
-from jaxattn.cache.quantize import MIN_SCALE, absmax_scale, largest, saturate
+from jaxattn.cache.quantize import MIN_SCALE, Spread, absmax_scale, largest, largest_magnitude, saturate
 
 
 def move_nan_to_keys(format: CacheFormat, k: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -58,13 +58,25 @@ def _encode_heads(
     format: CacheFormat, x: jax.Array, dtype: DTypeLike, scale: jax.Array | None
 ) -> tuple[jax.Array, jax.Array | None]:
     if dtype == jnp.int4:
-        halves, scale = nibbles.quantize(jnp.split(x, 2, axis=-1), reduce_axis=-1)
-        return nibbles.pack(*halves), scale
+        halves, scale = nibbles.quantize(jnp.split(x, 2, axis=-1), lambda unit: unit[..., None])
+        return nibbles.pack(*halves), scale[..., None]
     if scale is not None:
         scale = jnp.maximum(scale, MIN_SCALE)
     elif format.is_quantized:
         scale = absmax_scale(jnp.abs(x).max(axis=-1, keepdims=True), dtype)
     return encode(format, x, scale), scale
+
+
+def encode_pieces(
+    format: CacheFormat, dtype: DTypeLike, pieces: list[jax.Array], spread: Spread = lambda scale: scale
+) -> tuple[list[jax.Array], jax.Array | None]:
+    """In a kernel, the rounded pieces of a head or of several, and any scales. 4-bit channels are an int32 each."""
+    if dtype == jnp.int4:
+        return nibbles.quantize(pieces, spread)
+    if not format.is_quantized:
+        return [encode(format, piece, None) for piece in pieces], None
+    scale = absmax_scale(largest_magnitude(pieces), dtype)
+    return [encode(format, piece, spread(scale)) for piece in pieces], scale
 
 
 def encode(format: CacheFormat, x: jax.Array, scale: jax.Array | None) -> jax.Array:

@@ -6,31 +6,30 @@ Byte i of a head holds channel i in its low nibble and channel i + channels / 2 
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jaxattn.cache.quantize import MIN_SCALE
+from jaxattn.cache.quantize import MIN_SCALE, Spread, largest_magnitude
 
 STEP, LARGEST = 16, 120
 CLIP = 0.9  # of a head's largest magnitude. Cutting that one short makes the steps finer for all the others.
 
 
-def quantize(pieces: Sequence[jax.Array], reduce_axis: int | None) -> tuple[list[jax.Array], jax.Array]:
-    """The levels of a head that comes in float32 pieces, as int32, and its scale, which is NaN if any channel is."""
+def quantize(pieces: Sequence[jax.Array], spread: Spread) -> tuple[list[jax.Array], jax.Array]:
+    """The levels of heads that come in float32 pieces, as int32, and their scales, which are NaN if any channel is."""
 
-    def over_head(reduce: str, combine: Callable, parts: Iterable[jax.Array]) -> jax.Array:
-        x = functools.reduce(combine, parts)
-        return getattr(x, reduce)(axis=reduce_axis, keepdims=reduce_axis is not None)
+    def sum_heads(parts: Iterable[jax.Array]) -> jax.Array:
+        return functools.reduce(jnp.add, parts).sum(axis=-1)
 
-    unit = jnp.maximum(over_head("max", jnp.maximum, map(jnp.abs, pieces)) * (CLIP / LARGEST), MIN_SCALE)
-    scaled = [x / unit for x in pieces]
+    unit = jnp.maximum(largest_magnitude(pieces) * (CLIP / LARGEST), MIN_SCALE)
+    scaled = [x / spread(unit) for x in pieces]
     levels = [_nearest_level(x) for x in scaled]
     # With this scale the rounding error is orthogonal to the head, so a query that is aligned with a key, and gives it
     # a large logit, sees none of it.
-    energy = over_head("sum", jnp.add, (x * x for x in scaled))
-    overlap = over_head("sum", jnp.add, (x * level for x, level in zip(scaled, levels, strict=True)))
+    energy = sum_heads(x * x for x in scaled)
+    overlap = sum_heads(x * level for x, level in zip(scaled, levels, strict=True))
     return [x.astype(jnp.int32) for x in levels], unit * (energy / jnp.maximum(overlap, MIN_SCALE))
 
 
@@ -42,6 +41,12 @@ def _nearest_level(x: jax.Array) -> jax.Array:
 def pack(low: jax.Array, high: jax.Array) -> jax.Array:
     """Bytes from the int32 levels of a head's two halves."""
     return ((high & -16) | ((low >> 4) & 15)).astype(jnp.int8)
+
+
+def packed(pieces: list[jax.Array], packing: int) -> list[jax.Array]:
+    """A head's rounded pieces as they are stored, with `packing` channels to an element."""
+    half = len(pieces) // 2
+    return pieces if packing == 1 else list(map(pack, pieces[:half], pieces[half:]))
 
 
 def unpack(packed: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,7 @@
 """Symmetric quantisation: x ≈ stored · scale."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
@@ -14,6 +16,9 @@ from jaxattn.packing import token_layout
 type Rounding = Literal["even", "away"]
 """Where a tie goes: to the even integer, or away from zero."""
 
+type Spread = Callable[[jax.Array], jax.Array]
+"""Makes a number for each head meet that head's channels. A kernel has to give the result a layout."""
+
 QUANTIZED_DTYPES = (jnp.int8, jnp.float8_e4m3fn)
 MIN_SCALE = 1e-30  # keeps a row of zeros from dividing by zero
 
@@ -26,6 +31,11 @@ def check_rounding(rounding: object) -> None:
 def largest(dtype: DTypeLike) -> float:
     """The largest magnitude that is stored: 127 for int8, 448 for fp8 e4m3."""
     return float(jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo(dtype).max)
+
+
+def largest_magnitude(pieces: Sequence[jax.Array]) -> jax.Array:
+    """Of each head that lies along these pieces' last axis. It is NaN if any channel is, in a kernel too."""
+    return functools.reduce(jnp.maximum, map(jnp.abs, pieces)).max(axis=-1)
 
 
 def absmax_scale(absmax: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,11 +6,12 @@ import pytest
 
 from jaxattn import KVCache, append_kv, read_kv
 from jaxattn.attention import sequence_scales
-from jaxattn.cache import append_kernel, compact_kv, copy_pages
+from jaxattn.cache import append, append_rows, compact_kv, copy_pages
 from jaxattn.cache.encoding import move_nan_to_keys
 from jaxattn.cache.read import gather_pages
 from jaxattn.cache.slots import Writes
 from tests.reference import relative_error
+from tests.slow import slow
 
 
 def normal(*shape):
@@ -200,7 +202,7 @@ def test_a_token_that_overflows_float16_counts_as_not_finite():
 @pytest.mark.parametrize(("dtype", "conditioned"), [(jnp.int8, True), (jnp.bfloat16, False)])
 def test_the_kernel_stores_a_token_that_is_not_finite_alike(mosaic, dtype, conditioned):
     cache, slots = small(dtype, **conditioning(1, 64) if conditioned else {}), np.arange(5, dtype=np.int32)
-    write = jax.jit(append_kernel.write_tokens)
+    write = jax.jit(append_rows.write_tokens)
     k, v = move_nan_to_keys(cache.format, *map(jnp.asarray, with_bad_channels()))
     assert_only_keys_hold_nan(write(cache, Writes(k, v, 0 * slots, slots, np.False_)))
 
@@ -222,7 +224,7 @@ def test_the_kernel_stores_what_it_is_given(mosaic, dtype, head_dim, conditioned
     cache = small(dtype, page_size=128, kv_heads=2, head_dim=head_dim, **extra)
     k, v = normal(2, 3, 2, head_dim).astype(jnp.bfloat16).astype(np.float32)
     k = keys_for(k, **extra)
-    write = jax.jit(append_kernel.write_tokens)
+    write = jax.jit(append_rows.write_tokens)
     scaled_k = cache.conditioning.key(jnp.asarray(k)) if conditioned else k
     cache = write(cache, Writes(scaled_k, v, np.int32([2, -1, 0]), np.int32([70, 0, 5]), np.True_))
     got_k, got_v = (np.asarray(x)[0] for x in read_kv(cache, [[0, 1, 2, 3]]))
@@ -230,3 +232,17 @@ def test_the_kernel_stores_what_it_is_given(mosaic, dtype, head_dim, conditioned
     for got, want in ((got_k, k), (got_v, v)):
         assert relative_error(got[[2 * 128 + 70, 5]], want[::2].astype(float)) <= (8e-3 if dtype == jnp.int8 else 0)
     assert cache.overflowed
+
+
+@pytest.mark.parametrize(("dtype", "page_size"), [(jnp.int8, 64), (jnp.bfloat16, 16), slow(jnp.int4, 32)])
+def test_the_kernel_gives_a_token_the_same_bits_wherever_it_is(mosaic, dtype, page_size):
+    cache = small(dtype, pages=8, page_size=page_size, kv_heads=2, head_dim=128, **conditioning(2, 128))
+    k, v = normal(2, 37, 2, 128)
+    page, offset = np.divmod(np.arange(50, 87, dtype=np.int32), page_size)
+    write, order = jax.jit(append_rows.write_tokens), np.random.default_rng(0).permutation(37)
+    in_order, shuffled = (write(cache, Writes(k[i], v[i], page[i], offset[i], np.False_)) for i in (slice(None), order))
+    chex.assert_trees_all_equal(in_order, shuffled)
+    by_xla = jax.jit(append.write_with_xla)(cache, Writes(k, v, page, offset, np.False_))
+    for got, want in zip(*(jax.tree.leaves(x) for x in (in_order, by_xla)), strict=True):
+        # A sum in another order can move a channel to the next level.
+        assert (~np.isclose(np.float32(got), np.float32(want), rtol=1e-5)).sum() <= 2

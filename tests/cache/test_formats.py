@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxattn import KVCache, append_kv, read_kv
-from jaxattn.cache import append, append_kernel, compact_kv, copy_pages, nibbles
+from jaxattn.cache import append, append_rows, compact_kv, copy_pages, nibbles
 from jaxattn.cache.dtypes import CACHE_DTYPES, checked_dtype, is_quantized
 from jaxattn.cache.read import gather_pages
 from jaxattn.cache.slots import Writes
@@ -136,7 +136,7 @@ def test_the_kernel_stores_what_xla_does(mosaic, sizes, is_conditioned):
     k, v = (x[0, 5:8, :, :size] for x, size in zip(tokens(192), (cache.format.key_dim, cache.value_dim), strict=True))
     k[2, 0, 9] = np.nan
     writes = cache, Writes(k, v, np.int32([1, -1, 3]), np.int32([5, 0, 15]), np.False_)
-    by_kernel, by_xla = (jax.jit(append_kernel.write_tokens)(*writes), jax.jit(append.write_with_xla)(*writes))
+    by_kernel, by_xla = (jax.jit(append_rows.write_tokens)(*writes), jax.jit(append.write_with_xla)(*writes))
     for got, want in zip(*(read_kv(x, [[0, 1, 2, 3]]) for x in (by_kernel, by_xla)), strict=True):
         assert np.isnan(want).any()
         np.testing.assert_allclose(got, want, atol=1e-5)  # sums in another order, and the same levels

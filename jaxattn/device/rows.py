@@ -1,0 +1,121 @@
+"""Inline Mosaic code for a matrix in registers whose rows each have an address of their own, such as tokens.
+
+An *index* has an entry for each axis of a reference: a vector with a number for each row, a scalar that all rows share,
+or `COLUMNS` for the axis along which a row lies. The interpreter cannot run this, so the tests put plain code in its
+place.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import arith, memref, vector
+
+from jaxattn.device.mosaic import Ref
+
+type Index = Sequence[jax.Array | None]
+
+COLUMNS = None
+MAX_ACCESS_BYTES = 16
+# JAX 0.11 takes every reference to be written, which can make XLA copy an array that another kernel reads.
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
+
+def gather(gmem: Ref, index: Index, layout: Any) -> jax.Array:
+    """The rows at `index`, which must be in bounds. `COLUMNS` must come last."""
+    vectors = _vectors(index, layout.reduce(1))
+    result_type = plgpu.ShapeDtypeStruct((len(vectors[0]), gmem.shape[-1]), gmem.dtype, layout)
+
+    @plgpu.inline_mgpu(arg_types=[_READ_ONLY, *[layout.reduce(1)] * len(vectors)], return_type=result_type)
+    def gather(context: Any, ref: ir.Value, *vectors: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        zero = mgpu.c(0, ir.MemRefType(ref.type).element_type)
+        x = mgpu.FragmentedArray.splat(zero, result_type.shape, layout.to_mgpu())
+        for row in _own_rows(x, vectors):
+            for register, column in row.registers:
+                like = x.registers[register]
+                x.registers[register] = vector.load(like.type, ref, [*row.address, column], alignment=_alignment(like))
+        return x
+
+    return gather(gmem, *vectors)
+
+
+def scatter(gmem: Ref, index: Index, x: jax.Array, layout: Any) -> None:
+    """Stores the rows of `x` at `index`, but for those whose first index is negative. A vector `x` has no `COLUMNS`."""
+    per_row = layout.reduce(1) if x.ndim == 2 else layout
+    vectors, axis = _vectors(index, per_row), next((i for i, entry in enumerate(index) if entry is COLUMNS), None)
+
+    def store(ref: ir.Value, register: ir.Value, row: list[ir.Value], column: ir.Value) -> None:
+        if axis == len(row):
+            vector.store(register, ref, [*row, column], alignment=_alignment(register))
+            return
+        for i in range(ir.VectorType(register.type).shape[0]):
+            at = row if axis is None else [*row[:axis], _plus(column, i), *row[axis:]]
+            memref.store(vector.extract(register, [], [i]), ref, at)
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType(), layout, *[per_row] * len(vectors)])
+    def scatter(context: Any, ref: ir.Value, x: mgpu.FragmentedArray, *vectors: mgpu.FragmentedArray) -> None:
+        for row in _own_rows(x, vectors):
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row.address[0], mgpu.c(0, ir.IndexType.get()))):
+                for register, column in row.registers:
+                    store(ref, x.registers[register], row.address, column)
+
+    scatter(gmem, x, *vectors)
+
+
+def swap_columns(x: jax.Array, distance: int, layout: Any) -> jax.Array:
+    """`x[:, column ^ distance]`, for a power of two. Neighbouring lanes must hold a row's neighbouring vectors."""
+    size = layout.to_mgpu().vector_length
+
+    def swap(register: ir.Value) -> ir.Value:
+        if distance < size:
+            return vector.shuffle(register, register, [i ^ distance for i in range(size)])
+        return mgpu.utils.shfl_bfly(register, distance // size)
+
+    @plgpu.inline_mgpu(arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout))
+    def swap_all(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        result = x.copy()
+        result.registers[...] = np.frompyfunc(swap, 1, 1)(x.registers)
+        return result
+
+    return swap_all(x)
+
+
+def register_offsets(layout: Any, shape: tuple[int, ...]) -> dict[tuple[int, ...], tuple[int, ...]]:
+    """For each of a thread's registers, how far its first element is from that of the first register, by axis."""
+    return {i: layout.tiling.untile_indices(i) for i in np.ndindex(layout.registers_shape(shape))}
+
+
+class _Row(NamedTuple):
+    """One thread's part of a row."""
+
+    address: list[ir.Value]  # its index, without `COLUMNS`
+    registers: list[tuple[tuple[int, ...], ir.Value]]  # each with its first column
+
+
+def _own_rows(x: mgpu.FragmentedArray, vectors: Sequence[mgpu.FragmentedArray]) -> Iterator[_Row]:
+    """The layout's vectors must lie along the rows."""
+    first_column, by_row = next(iter(x.layout.thread_idxs(x.shape)))[-1], collections.defaultdict(list)
+    for register, offsets in register_offsets(x.layout, x.shape).items():
+        by_row[offsets[0]].append((register, _plus(first_column, offsets[-1])))
+    for register, (row,) in register_offsets(vectors[0].layout, vectors[0].shape).items():
+        numbers = (vector.extract(each.registers[register], [], [0]) for each in vectors)
+        yield _Row([arith.index_cast(ir.IndexType.get(), number) for number in numbers], by_row[row])
+
+
+def _vectors(index: Index, layout: Any) -> list[jax.Array]:
+    entries = [entry for entry in index if entry is not COLUMNS]
+    return [plgpu.layout_cast(jnp.broadcast_to(entry, entries[0].shape), layout) for entry in entries]
+
+
+def _plus(index: ir.Value, offset: int) -> ir.Value:
+    return arith.addi(index, mgpu.c(offset, ir.IndexType.get()))
+
+
+def _alignment(register: ir.Value) -> int:
+    return min(mgpu.bytewidth(register.type), MAX_ACCESS_BYTES)

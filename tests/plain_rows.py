@@ -1,0 +1,26 @@
+"""What stands in for `jaxattn.device.rows` in the interpreter, which cannot run inline code."""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxattn.device.rows import COLUMNS
+
+
+def gather(gmem, index, layout):
+    return gmem[...].at[tuple(index[:-1])].get(mode="fill", wrap_negative_indices=False)  # NaN out of bounds
+
+
+def scatter(gmem, index, x, layout):
+    def store(i, _):
+        at = tuple(slice(None) if entry is COLUMNS else jnp.broadcast_to(entry, len(x))[i] for entry in index)
+
+        @pl.when(at[0] >= 0)
+        def store():
+            gmem[at] = x[i]
+
+    jax.lax.fori_loop(0, len(x), store, None)
+
+
+def swap_columns(x, distance, layout):
+    return x[:, jnp.arange(x.shape[1]) ^ distance]
