@@ -63,6 +63,7 @@ class QueryBlocks:
 
     q: Float[Array, "*blocks width q_heads head_dim"]
     first_token: Int[Array, "*blocks"]  # its index in the caller's tokens, flattened
+    size: Int[Array, "*blocks"]  # how many of the caller's tokens it holds
     is_used: Bool[Array, "*blocks"] | None  # spare blocks come last, and need no result; None if there are none
     positions: Int[Array, "*blocks width"]
     page_table: Int[Array, "*blocks max_pages"]
@@ -125,6 +126,7 @@ def into_blocks(
     blocks = QueryBlocks(
         q=q,
         first_token=first_token,
+        size=jnp.minimum((column < counts[row, None]).sum(axis=1, dtype=jnp.int32), math.prod(shape) - first_token),
         is_used=is_used,
         positions=positions,
         page_table=batch.page_table if is_regular and shape == column.shape else batch.page_table[row],

@@ -46,12 +46,16 @@ class Attended(NamedTuple):
 
     @classmethod
     def of(cls, blocks: QueryBlocks, unblock: Unblock, out: jax.Array, lse: jax.Array) -> Self:
-        return cls(unblock(out, 0), unblock(lse, -math.inf), unblock(blocks.positions != NOWHERE, False)[..., None])
+        return cls(unblock(out, 0), unblock(lse, -math.inf), _is_real(blocks, unblock))
 
     def or_else(self, other: "Attended") -> "Attended":
         """These results, and `other`'s for the remaining tokens."""
         out, lse = jnp.where(self.is_real[..., None], self.out, other.out), jnp.where(self.is_real, self.lse, other.lse)
         return Attended(out, lse, self.is_real | other.is_real)
+
+
+def _is_real(blocks: QueryBlocks, unblock: Unblock) -> jax.Array:
+    return unblock(blocks.positions != NOWHERE, False)[..., None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +83,17 @@ class Pass:
             return self._decode(SEVERAL).or_else(self._decode(ONE)) if is_mixed else self._decode(ANY_SIZE)
         if prefill is None or not self._suits(prefill):
             return self._decode(ANY_SIZE)
-        blocks, unblock = self._blocks(prefill.width, LONG)
-        long = Attended.of(blocks, unblock, *prefill.attend(self.q, blocks, self.cache, self.options, self.dtype))
-        return long.or_else(self._decode(SHORT)) if is_ragged else long
+        if not is_ragged:
+            return self._prefill(prefill, jax.lax.empty((*self.q.shape[:-1], self.cache.value_dim), self.dtype))
+        short = self._decode(SHORT)
+        long = self._prefill(prefill, short.out)
+        return long.or_else(short)._replace(out=long.out)
+
+    def _prefill(self, kernel: PrefillKernel, out: jax.Array) -> Attended:
+        """Writes the long rows' outputs into `out`."""
+        blocks, unblock = self._blocks(kernel.width, LONG)
+        out, lse = kernel.attend(self.q, blocks, self.cache, self.options, out)
+        return Attended(out, unblock(lse, -math.inf), _is_real(blocks, unblock))
 
     def _suits(self, prefill: PrefillKernel) -> bool:
         *shape, q_heads, _ = self.q.shape

@@ -24,7 +24,7 @@ def reads(format: CacheFormat) -> bool:
     return not format.is_wide
 
 
-def launch(operands: Operands, cache: KVCache, scoring: Scoring, out_type: Results) -> Results:
+def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Results) -> None:
     blocks, (_, q_heads, channels), format = len(operands.positions), operands.q.shape, cache.format
     cta_heads = 2 if _pairs_heads(operands, cache, scoring) else 1
     consumer_registers, producer_registers = _registers(format, cta_heads)
@@ -34,7 +34,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, out_type: Resul
         plgpu.Barrier(num_arrivals=CONSUMERS),
     )
 
-    def prefill(gmem: Operands, kv_gmem: list[Ref], results: Results, smem: Scratch) -> None:
+    def prefill(gmem: Operands, kv_gmem: list[Ref], smem: Scratch) -> None:
         (nth, head_index), warpgroup = mosaic.block_indices(q_heads // cta_heads), lax.axis_index("warpgroup")
         block = blocks - 1 - nth  # A prompt's last blocks see the most keys, so they start first.
         kv_head = lax.div(head_index * cta_heads, q_heads // cache.kv_heads)
@@ -53,8 +53,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, out_type: Resul
             Consumer(gmem, tiles, smem, warpgroup, block, plan, steps).run(head_index * cta_heads, results)
 
     sizes = {"blocks": blocks * q_heads // cta_heads, "warpgroups": CONSUMERS + 1}
-    kernel = mosaic.launch(prefill, **sizes, barriers=False, out_type=[out_type], scratch_types=[scratch])
-    return kernel(operands, cache.strips())[0]
+    mosaic.launch(prefill, **sizes, barriers=False, scratch_types=[scratch])(operands, cache.strips())
 
 
 def _pairs_heads(operands: Operands, cache: KVCache, scoring: Scoring) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.padding import pad_to, padded_bias, query_channels, value_channels
@@ -22,28 +21,25 @@ from jaxattn.cache.kv_cache import KVCache
 class PrefillKernel:
     """A prefill kernel, as the table of backends takes it."""
 
-    launch: Callable[[Operands, KVCache, Scoring, Results], Results]
+    launch: Callable[[Operands, KVCache, Scoring, Results], None]
     reads: Callable[[CacheFormat], bool]  # of the formats that the decode kernel takes, which gets the others' prompts
     width: int = WIDTH
 
     def attend(
-        self, q: jax.Array, blocks: QueryBlocks, cache: KVCache, options: Options, dtype: DTypeLike
+        self, q: jax.Array, blocks: QueryBlocks, cache: KVCache, options: Options, out: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The output and log-sum-exp of each block in use.
+        """`out`, which is by token as `q` is, with the blocks' tokens filled in; and each block's log-sum-exp.
 
         The kernel reads the caller's `q` in place and conditions it itself. `blocks.q` would be a copy in float32,
-        sized for the most ragged batch possible.
+        sized for the most ragged batch possible, and so would an output by block.
         """
         scoring, format, channels = options.scoring, cache.format, query_channels(cache.format)
-        q = q.reshape(-1, *q.shape[-2:])
-        count, (tokens, q_heads, _) = len(blocks.positions), q.shape
-        if blocks.is_used is not None:  # then a block may reach past the last token
-            q = pad_to(q, 0, tokens + WIDTH)
+        q, column = q.reshape(-1, *q.shape[-2:]), jnp.arange(WIDTH)[None]
         bias = padded_bias(blocks, cache.page_size)
         operands = Operands(
             q=pad_to(q, 2, channels),
             key_scale=pad_to(cache.conditioning.scale, 1, channels) if format.is_conditioned else None,
-            first_token=blocks.first_token,
+            tokens=jnp.where(column < blocks.size[:, None], blocks.first_token[:, None] + column, -1),
             page_table=blocks.page_table,
             block_plan=_block_plan(blocks, scoring),
             unmasked_slots=_unmasked_slots(blocks, scoring, cache.page_size),
@@ -52,12 +48,13 @@ class PrefillKernel:
             dot_offset=None if blocks.dot_offset is None else blocks.dot_offset.mT,
             bias=None if bias is None else bias.swapaxes(1, 2),
         )
-        out_type = Results(
-            jax.ShapeDtypeStruct((count, WIDTH, q_heads, value_channels(format)), dtype),
-            jax.ShapeDtypeStruct((count, q_heads, WIDTH), jnp.float32),
+        results = Results(
+            jax.new_ref(pad_to(out.reshape(*q.shape[:2], -1), 2, value_channels(format))),
+            jax.new_ref(jax.lax.empty((len(blocks.positions), q.shape[1], WIDTH), jnp.float32)),
         )
-        out, lse = self.launch(operands, cache, scoring, out_type)
-        return out[..., : format.value_dim], lse.mT * math.log(2)
+        self.launch(operands, cache, scoring, results)
+        filled, lse = map(jax.freeze, results)
+        return filled[..., : format.value_dim].reshape(out.shape), lse.mT * math.log(2)
 
 
 def _block_plan(blocks: QueryBlocks, scoring: Scoring) -> jax.Array:

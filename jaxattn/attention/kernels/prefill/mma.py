@@ -47,7 +47,7 @@ def reads(format: CacheFormat) -> bool:
     return not format.is_wide and format.head_dim * format.bits <= 2048
 
 
-def launch(operands: Operands, cache: KVCache, scoring: Scoring, out_type: Results) -> Results:
+def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Results) -> None:
     blocks, q_heads, format = len(operands.positions), operands.q.shape[1], cache.format
     rows, dtype = _rows(format, operands.has_score_modifier(scoring)), operand_dtype(format)
     scratch = Scratch(
@@ -57,7 +57,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, out_type: Resul
         plgpu.SMEM((2 * TILE,), jnp.float32),
     )
 
-    def prefill_mma(gmem: Operands, kv_gmem: list[Ref], results: Results, smem: Scratch) -> None:
+    def prefill_mma(gmem: Operands, kv_gmem: list[Ref], smem: Scratch) -> None:
         nth, part, head = mosaic.block_indices(WIDTH // rows, q_heads)
         block = blocks - 1 - nth  # A prompt's last blocks see the most keys, so they start first.
         kv_head = lax.div(head, q_heads // cache.kv_heads)
@@ -66,8 +66,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, out_type: Resul
         pl.when(plan.tiles > 0)(lambda: MmaCTA(gmem, tiles, block, plan, part * rows, rows, 1).run(head, results, smem))
 
     ctas = blocks * WIDTH // rows * q_heads
-    kernel = mosaic.launch(prefill_mma, blocks=ctas, out_type=[out_type], scratch_types=[scratch])
-    return kernel(operands, cache.strips())[0]
+    mosaic.launch(prefill_mma, blocks=ctas, scratch_types=[scratch])(operands, cache.strips())
 
 
 def _rows(format: CacheFormat, has_score_modifier: bool) -> int:

@@ -7,7 +7,7 @@ Queries lie on the tensor cores' rows, and each step of keys takes two 16-bit pr
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,9 @@ from jaxattn.attention.kernels.tiles import BlockPlan, Cursor, TileMap
 from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.format import TILE
 from jaxattn.cache.quantize import MIN_SCALE
-from jaxattn.device import mosaic
+from jaxattn.device import mosaic, rows
 from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
+from jaxattn.device.rows import COLUMNS
 
 WIDTH = 128  # query tokens of a block
 LOG2_MAX_WEIGHT = 8  # Weights go up to 256 rather than 1, so that float16 keeps more of the small ones.
@@ -33,7 +34,7 @@ class Operands(NamedTuple):
 
     q: Ref  # [tokens, q_heads, channels]
     key_scale: Ref | None  # [kv_heads, channels], of a conditioned cache
-    first_token: Ref  # [blocks]
+    tokens: Ref  # [blocks, WIDTH]: the index of each query in `q` and in the output, or -1 for none
     page_table: Ref  # [blocks, max_pages]
     block_plan: Ref
     unmasked_slots: Ref  # [blocks, 2]: the start and end of the slots that all of a block's queries see
@@ -48,7 +49,7 @@ class Operands(NamedTuple):
 
 
 class Results(NamedTuple):
-    out: Ref  # [blocks, WIDTH, q_heads, channels]
+    out: Ref  # [tokens, q_heads, channels]
     lse: Ref  # [blocks, q_heads, WIDTH], in base 2
 
 
@@ -82,10 +83,15 @@ class Queries(abc.ABC):
     def hadamard(self, x: jax.Array, size: int, q_smem: Ref) -> jax.Array:
         """The Hadamard transform of each row's `size` channels, on the tensor cores. It may overwrite `q_smem`."""
 
+    def tokens(self, layout: Any) -> jax.Array:
+        return load(self.gmem.tokens.at[self.block, self.own], layout.reduce(1))
+
     def load_q(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
         """The queries of each head in float32, times the key scale of a conditioned cache."""
-        tokens = pl.ds(self.gmem.first_token[self.block] + self.first_row, self.rows)
-        qs = [load(self.gmem.q.at[tokens, first_head + i], WGMMA).astype(jnp.float32) for i in range(heads)]
+        tokens = jnp.maximum(self.tokens(WGMMA), 0)
+        qs = [
+            rows.gather(self.gmem.q, (tokens, first_head + i, COLUMNS), WGMMA).astype(jnp.float32) for i in range(heads)
+        ]
         if self.gmem.key_scale is None:
             return qs
         key_scale = load(self.gmem.key_scale.at[self.tiles.kv_head], PER_COLUMN)
@@ -114,7 +120,8 @@ class Queries(abc.ABC):
         if self.format.has_hadamard_values:
             out, scale = _normalize_rows(out, q_smem.dtype)
             out, factor = self.hadamard(out, self.format.value_dim, q_smem), factor * scale
-        mosaic.store(results.out.at[self.block, self.own, head], _scale_rows(out, factor).astype(results.out.dtype))
+        out = _scale_rows(out, factor).astype(results.out.dtype)
+        rows.scatter(results.out, (self.tokens(WGMMA), head, COLUMNS), out, WGMMA)
         mosaic.store(results.lse.at[self.block, head, self.own], softmax.running_max + jnp.log2(softmax.running_sum))
 
     def scores(
@@ -180,9 +187,9 @@ def _scale_rows(x: jax.Array, factors: jax.Array) -> jax.Array:
     return x * spread(factors, x.shape, 0)
 
 
-def _iota_within(step: jax.Array, rows: int) -> jax.Array:
-    """`iota((rows, TILE), 1)`, made to depend on `step`. Hoisted out of the loop, it would hold 16 registers."""
-    first = lax.optimization_barrier(mosaic.iota((rows, 8), 1) + step * 0)
+def _iota_within(step: jax.Array, queries: int) -> jax.Array:
+    """`iota((queries, TILE), 1)`, made to depend on `step`. Hoisted out of the loop, it would hold 16 registers."""
+    first = lax.optimization_barrier(mosaic.iota((queries, 8), 1) + step * 0)
     return jnp.concatenate([first + column for column in range(0, TILE, 8)], axis=1)
 
 
