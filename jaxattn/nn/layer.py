@@ -1,12 +1,14 @@
 """`DecoderAttention`: multi-head attention, whose query heads may share keys and values in groups."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax import P
+from jax import P, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -121,10 +123,7 @@ class DecoderAttention(Attention):
         fused, dtype = project_wide(self.qkv, x)
         q, k, v = _unfuse(fused := self._by_head(fused, -3))
         if self.q_norm is not None and self.k_norm is not None:
-            # One reduction for both norms is one kernel launch fewer.
-            mean_squares = jnp.square(fused[..., :-1, :]).mean(axis=-1, keepdims=True)
-            q = _normed(q, mean_squares[..., :-1, :], self.q_norm)
-            k = _normed(k, mean_squares[..., -1, :], self.k_norm)
+            q, k = _normed(fused, self.q_norm, self.k_norm)
         q = self._by_head(self._by_head(q, -3).reshape(*x.shape[:-1], self.q_heads, self.head_dim))
         if self.rotary is not None:
             q, k = (apply_rotary(heads, positions, self.rotary, seq_len) for heads in (q, k))
@@ -151,9 +150,21 @@ def _unfuse(fused: Float[Array, "... kv_heads slots head_dim"]) -> tuple[Array, 
     return fused[..., :-2, :], fused[..., -2, :], fused[..., -1, :]
 
 
-def _normed(x: Array, mean_square: Array, norm: Any) -> Array:
-    """`norm(x)`. If the user has put in a norm of another kind, it has no use for the mean square."""
-    if type(norm) is not nnx.RMSNorm or norm.scale is None:
-        return norm(x)
-    gain = jax.lax.broadcast_to_rank(norm.scale[...].astype(x.dtype), x.ndim)
-    return x * jax.lax.rsqrt(mean_square + norm.epsilon) * gain
+def _normed(fused: Float[Array, "... kv_heads slots head_dim"], q_norm: Any, k_norm: Any) -> tuple[Array, Array]:
+    """The queries and keys after their norms, which share their launches unless the user has put in another kind."""
+    q, k, _ = _unfuse(fused)
+    if any(type(norm) is not nnx.RMSNorm or norm.scale is None for norm in (q_norm, k_norm)):
+        return q_norm(q), k_norm(k)
+    heads, epsilons = fused[..., :-1, :], np.float32([q_norm.epsilon] * q.shape[-2] + [k_norm.epsilon])
+    heads *= lax.rsqrt(_mean_square(heads) + lax.broadcast_to_rank(epsilons, heads.ndim - 1))[..., None]
+
+    def with_gain(x: Array, norm: Any) -> Array:
+        return x * lax.broadcast_to_rank(norm.scale[...].astype(x.dtype), x.ndim)
+
+    return with_gain(heads[..., :-1, :], q_norm), with_gain(heads[..., -1, :], k_norm)
+
+
+def _mean_square(x: Array) -> Array:
+    """Of the last axis. Adding its quarters first gives each of XLA's threads four loads in flight rather than one."""
+    quarters = jnp.split(x, math.gcd(x.shape[-1], 4), axis=-1)
+    return functools.reduce(jnp.add, map(jnp.square, quarters)).sum(axis=-1) / x.shape[-1]
