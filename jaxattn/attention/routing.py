@@ -122,8 +122,4 @@ class Pass:
         return min(shape[1] if len(shape) == 2 else max(1, shape[0] // len(self.new.counts)), most)
 
     def _blocks(self, width: int, sizes: range) -> tuple[QueryBlocks, Unblock]:
-        page_size = self.cache.page_size
-        return into_blocks(self._scaled_q(), self.dot_offset, self.new, self.options, page_size, width, sizes)
-
-    def _scaled_q(self) -> jax.Array:
-        return self.cache.conditioning.query(self.q) if self.cache.format.is_conditioned else self.q
+        return into_blocks(self.q, self.dot_offset, self.new, self.options, self.cache.page_size, width, sizes)

@@ -52,7 +52,8 @@ def _attend_block(
     block: QueryBlocks, cache: KVCache, options: Options, bias: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     (width, q_heads, head_dim), scoring, slopes = block.q.shape, options.scoring, options.alibi_slopes
-    q = transform_keys(cache.format, block.q.astype(jnp.float32).reshape(width, cache.kv_heads, -1, head_dim))
+    q = cache.conditioning.query(block.q) if cache.format.is_conditioned else block.q.astype(jnp.float32)
+    q = transform_keys(cache.format, q.reshape(width, cache.kv_heads, -1, head_dim))
     step_pages = pages_per_step(cache.page_size)
     keys_per_step = step_pages * cache.page_size
     chunks = block.span.chunks(keys_per_step, scoring)

@@ -6,6 +6,7 @@ from jax.experimental import pallas as pl
 
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.cache.format import TILE, CacheFormat
+from jaxattn.cache.kv_cache import KVCache
 
 
 def key_channels(format: CacheFormat) -> int:
@@ -21,6 +22,11 @@ def value_channels(format: CacheFormat) -> int:
 def query_channels(format: CacheFormat) -> int:
     """The same for a whole query."""
     return key_channels(format) + value_channels(format) * format.is_latent
+
+
+def padded_key_scale(cache: KVCache) -> jax.Array | None:
+    """What a conditioned cache's queries are multiplied by. In XLA that would take a launch, and a float32 copy."""
+    return pad_to(cache.conditioning.scale, 1, query_channels(cache.format)) if cache.format.is_conditioned else None
 
 
 def padded_bias(blocks: QueryBlocks, page_size: int) -> jax.Array | None:

@@ -10,6 +10,7 @@ A subclass says how tiles reach shared memory, and which tensor-core instruction
 
 import abc
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -30,13 +31,14 @@ from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.device import mosaic
-from jaxattn.device.mosaic import PER_COLUMN, WGMMA, Ref, load, spread
+from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
 
 
 class Operands(NamedTuple):
     """The kernel's inputs. Among the last five, a `blocks` or `heads` axis may have size 1."""
 
     q: Ref  # [blocks, heads, queries, channels]; in a kernel that appends, the new key and value follow the queries
+    key_scale: Ref | None  # [kv_heads, channels], of a conditioned cache
     page_table: Ref  # [blocks, max_pages]
     block_plan: Ref
     partitions: Ref
@@ -72,6 +74,14 @@ class Progress(NamedTuple):
     prefetch: Any  # the subclass's record of the tiles that it has asked for
 
 
+class QueryPart(NamedTuple):
+    """Channels that have a basis and a scale of their own. Over a latent cache a query has two parts."""
+
+    channels: pl.Slice
+    size: int  # without their padding
+    terms_smem: Ref
+
+
 class Split(NamedTuple):
     """What all tiles of a split share. All but the first two describe its queries, and are `[TILE, columns]`."""
 
@@ -85,10 +95,10 @@ class Split(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """What scoring needs to know of a tile's keys, each `[TILE, columns]`."""
+    """What scoring needs to know of a tile's keys. The arrays are `[TILE, columns]`."""
 
+    tile: Tile
     positions: jax.Array
-    tree_positions: jax.Array  # under a tree mask, these differ from query to query
     bias: jax.Array | None
 
 
@@ -130,6 +140,7 @@ class DecodeCTA(Occupancy):
     ) -> None:
         self.format, self.scoring, self.schedule, self.gmem, self.smem = cache.format, scoring, schedule, gmem, smem
         self.writer, self.scores_shape = writer, (TILE, schedule.columns)
+        self.has_score_modifier = scoring.has_modifier or gmem.slopes is not None or gmem.bias is not None
         index, self.head = mosaic.block_indices(schedule.heads)
         self.partition = mosaic.load_record(Partition, gmem.partitions, index)
         kv_head = lax.div(self.head, schedule.heads // cache.kv_heads)
@@ -170,7 +181,7 @@ class DecodeCTA(Occupancy):
 
     @abc.abstractmethod
     def hadamard_matrix(self) -> Ref | jax.Array:
-        """`hadamard.signs`, as an operand of the tensor cores."""
+        """What `hadamard.store_signs` stored, as an operand of the tensor cores."""
 
     @abc.abstractmethod
     def process_tile(self, split: Split, i: jax.Array, softmax: Softmax, prefetch: Any) -> tuple[Softmax, Any]:
@@ -212,9 +223,11 @@ class DecodeCTA(Occupancy):
         after = self.tiles.advance(Cursor(block, first + count - 1))
         by_query = [self.by_query(x, block) for x in (self.gmem.positions, self.gmem.dot_offset, self.gmem.slopes)]
         positions, dot_offset, slope = jax.tree.map(lambda x: spread(x, self.scores_shape, 1), by_query)
+        key_scales = [self.load_key_scale(part) for part in self.query_parts()]  # while the queries are on their way
         q_ref = self.load_q(block)
         new = self.load_new_token(q_ref, block, is_own=count == left_in_block)
-        qs, q_scales = zip(*self.write_q_terms(q_ref.at[: self.schedule.columns]), strict=True)
+        write_terms = functools.partial(self.write_q_terms, q_ref.at[: self.schedule.columns])
+        qs, q_scales = zip(*map(write_terms, self.query_parts(), key_scales), strict=True)
         pl.when(done + count < total)(lambda: self.prefetch_q(after.block))
         split = Split(progress.cursor, done, positions, dot_offset, slope, *q_scales)
         # The sums start at 0, or at NaN for a real query of NaN, so that it gives NaN even if it sees no key.
@@ -236,23 +249,29 @@ class DecodeCTA(Occupancy):
         token = Token.encode(self.format, *(q_ref.at[self.schedule.queries + i] for i in range(2)))
         return NewToken(token, mosaic.load_record(Place, self.gmem.places, block), is_own, self.writer)
 
-    def write_q_terms(self, q_ref: Ref) -> list[tuple[jax.Array, jax.Array]]:
-        """Leaves the queries' terms in the stored keys' basis. Returns each part in it, with its `Split` scale."""
-        format, matrix = self.format, self.hadamard_matrix() if self.format.is_conditioned else None
-
-        def write_part(q_ref: Ref, size: int, terms_smem: Ref) -> tuple[jax.Array, jax.Array]:
-            # The padding columns may hold anything, since no product or sum mixes columns.
-            q = mosaic.load_transposed(q_ref).astype(jnp.float32)
-            if matrix is not None:
-                q = hadamard.transform(q, size, matrix, self.smem.piece_terms, self.cores)
-            return q, spread(terms.write_scaled(terms_smem, q, self.cores), self.scores_shape, 1)
-
+    def query_parts(self) -> list[QueryPart]:
+        format, every = self.format, pl.ds(0, self.gmem.q.shape[-1])
         if not format.is_latent:
-            return [write_part(q_ref, format.head_dim, self.smem.q_terms)]
+            return [QueryPart(every, format.head_dim, self.smem.q_terms)]
         return [
-            write_part(q_ref.at[:, format.value_dim :], format.key_dim, self.smem.q_terms),
-            write_part(q_ref.at[:, : format.value_dim], format.value_dim, self.smem.latent_terms),
+            QueryPart(pl.ds(format.value_dim, every.size - format.value_dim), format.key_dim, self.smem.q_terms),
+            QueryPart(pl.ds(0, format.value_dim), format.value_dim, self.smem.latent_terms),
         ]
+
+    def load_key_scale(self, part: QueryPart) -> jax.Array | None:
+        ref = self.gmem.key_scale
+        return None if ref is None else load(ref.at[self.tiles.kv_head, part.channels], PER_ROW)
+
+    def write_q_terms(self, q_ref: Ref, part: QueryPart, key_scale: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        """Leaves the part's terms in the stored keys' basis. Returns the part in that basis, and its `Split` scale."""
+        # The padding columns may hold anything, since no product or sum mixes columns.
+        q = mosaic.load_transposed(q_ref.at[:, part.channels]).astype(jnp.float32)
+        if key_scale is not None:
+            q *= spread(key_scale, q.shape, 0)
+            q = hadamard.transform(q, part.size, self.hadamard_matrix(), self.smem.piece_terms, self.cores)
+        # Without a modifier, one factor takes a product all the way to a base-2 logit.
+        factor = 1.0 if self.has_score_modifier else float(self.scoring.scale) * LOG2_E
+        return q, spread(terms.write_scaled(part.terms_smem, q, self.cores) * factor, self.scores_shape, 1)
 
     def add_tile(
         self,
@@ -273,23 +292,31 @@ class DecodeCTA(Occupancy):
             log_v_scale = jnp.where(keys.positions == NOWHERE, 0.0, jnp.log2(jnp.maximum(v_scale, MIN_SCALE)))
         if latent_smem is not None and split.latent_scale is not None:
             dots += terms.multiply(latent_smem, self.smem.latent_terms, self.cores) * split.latent_scale * v_scale
-        logits = self.scoring.logits(
-            dots, split.positions, keys.tree_positions, split.dot_offset, split.slope, keys.bias
-        )
-        return softmax.add(logits * LOG2_E, log_v_scale, weighted_values)
+        logits = self.with_positions(functools.partial(self.logits, dots, split, keys.bias), split.first.block, keys)
+        return softmax.add(logits, log_v_scale, weighted_values, terms.unit(self.format.dtype))
+
+    def logits(self, dots: jax.Array, split: Split, bias: jax.Array | None, key_positions: jax.Array) -> jax.Array:
+        """In base 2."""
+        if not self.has_score_modifier:
+            return jnp.where(self.scoring.visible(split.positions, key_positions), dots, -jnp.inf)
+        return self.scoring.logits(dots, split.positions, key_positions, split.dot_offset, split.slope, bias) * LOG2_E
 
     def describe_keys(self, split: Split, tile: Tile) -> Keys:
-        block, positions = split.first.block, self.tiles.positions(tile, self.scores_shape, 0)
-        return Keys(positions, self.tree_positions(block, tile, positions), self.bias(block, tile))
+        return Keys(tile, self.tiles.positions(tile, self.scores_shape, 0), self.bias(split.first.block, tile))
 
-    def tree_positions(self, block: jax.Array, tile: Tile, positions: jax.Array) -> jax.Array:
-        """Puts each new token at its depth in the tree, or at NOWHERE for the queries that it is hidden from."""
+    def with_positions(self, function: Callable[[jax.Array], jax.Array], block: jax.Array, keys: Keys) -> jax.Array:
+        """Of the keys' positions. A tree puts a new token at its depth, or at NOWHERE for queries it is hidden from."""
         if self.gmem.tree_positions is None:
-            return positions
+            return function(keys.positions)
         ref = self.own_slice(self.gmem.tree_positions, block)
-        first = jnp.clip(tile.first_slot - tile.plan.tree_start, -TILE, ref.shape[0] - 2 * TILE)
-        is_new = (mosaic.iota(positions.shape, 0) + first >= 0) & (positions != NOWHERE)
-        return jnp.where(is_new, load(ref.at[pl.ds(first + TILE, TILE)], WGMMA), positions)
+        first = jnp.minimum(keys.tile.first_slot - keys.tile.plan.tree_start, ref.shape[0] - 2 * TILE)
+
+        def in_tree() -> jax.Array:
+            is_new = (mosaic.iota(self.scores_shape, 0) + first >= 0) & (keys.positions != NOWHERE)
+            positions = jnp.where(is_new, load(ref.at[pl.ds(first + TILE, TILE)], WGMMA), keys.positions)
+            return lax.optimization_barrier(function(positions))  # or the compiler merges the branches' masks
+
+        return lax.cond(first > -TILE, in_tree, lambda: function(keys.positions))
 
     def bias(self, block: jax.Array, tile: Tile) -> jax.Array | None:
         if self.gmem.bias is None:

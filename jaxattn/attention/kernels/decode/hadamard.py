@@ -12,7 +12,7 @@ from jaxattn.attention.kernels.padding import key_channels, value_channels
 from jaxattn.cache.format import CacheFormat
 from jaxattn.cache.hadamard import PIECE, hadamard_across, piece_signs
 from jaxattn.device import mosaic
-from jaxattn.device.mosaic import WGMMA, Ref
+from jaxattn.device.mosaic import Ref
 
 MAX_COLUMNS = 64  # of one product, which takes several pieces side by side
 
@@ -20,7 +20,7 @@ MAX_COLUMNS = 64  # of one product, which takes several pieces side by side
 def transform(
     x: jax.Array, size: int, matrix: Ref | jax.Array, piece_terms: Ref, cores: terms.TensorCores
 ) -> jax.Array:
-    """Of each column of `x`, which is a head of `size` channels and its padding. `matrix` holds the `signs`."""
+    """Of each column of `x`, which is a head of `size` channels and its padding. `matrix` holds the signs."""
     pieces, results = hadamard_across(mosaic.split(x, len(x) // PIECE, axis=0), size), []
     for some in itertools.batched(pieces, MAX_COLUMNS // x.shape[1]):
         operand = jnp.concatenate(some, axis=1)
@@ -30,14 +30,11 @@ def transform(
     return jnp.concatenate(results)
 
 
-def signs(format: CacheFormat, layout: Any = WGMMA) -> jax.Array:
-    """The matrix of a piece. The sizes that the kernels take let keys and values share it."""
-    return piece_signs(format.value_dim if format.has_hadamard_values else format.head_dim, layout).astype(format.dtype)
-
-
 def store_signs(format: CacheFormat, matrix_smem: Ref | None) -> None:
+    """The matrix of a piece. The sizes that the kernels take let keys and values share it."""
     if matrix_smem is not None:  # The fence after the first terms covers this store too.
-        mosaic.store(matrix_smem, signs(format))
+        signs = piece_signs(format.value_dim if format.has_hadamard_values else format.head_dim)
+        mosaic.store(matrix_smem, signs.astype(format.dtype))
 
 
 def matrix_buffer(format: CacheFormat) -> Any:

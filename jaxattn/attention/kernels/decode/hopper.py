@@ -37,8 +37,7 @@ class Scratch(NamedTuple):
     q_loaded: Ref
     q_terms: Ref
     weight_terms: Ref
-    final_smem: Ref
-    partial_smem: Ref
+    out_smem: Ref  # a pair in the same memory: for a final result, and for a partial one
     hadamard_smem: Ref | None
     piece_terms: Ref | None
 
@@ -74,8 +73,7 @@ class HopperCTA(DecodeCTA):
             q_loaded=plgpu.Barrier(),
             q_terms=terms.buffer(query_channels(format), columns, dtype, contracted=format.key_width),
             weight_terms=terms.buffer(format.fold * TILE, format.fold * columns, dtype),
-            final_smem=plgpu.SMEM((columns, channels), out_dtype),
-            partial_smem=plgpu.SMEM((columns, channels), jnp.float32),
+            out_smem=plgpu.RefUnion(*(plgpu.SMEM((columns, channels), x) for x in (out_dtype, jnp.float32))),
             hadamard_smem=hadamard.matrix_buffer(format),
             piece_terms=hadamard.terms_buffer(format, columns),
         )
@@ -138,7 +136,7 @@ class HopperCTA(DecodeCTA):
         return [jnp.concatenate(mosaic.split(terms.multiply(values, weight_terms, self.cores), 2, axis=1))]
 
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
-        out_smem = self.smem.partial_smem if is_partial else self.smem.final_smem
+        out_smem = self.smem.out_smem[is_partial]
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED).astype(out_smem.dtype)
         mosaic.store(out_smem.transpose((1, 0)), out)

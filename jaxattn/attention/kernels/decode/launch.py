@@ -11,7 +11,7 @@ from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.decode.combine import merge_splits
 from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands
 from jaxattn.attention.kernels.decode.stream_k import Schedule, plan
-from jaxattn.attention.kernels.padding import pad_to, padded_bias, query_channels
+from jaxattn.attention.kernels.padding import pad_to, padded_bias, padded_key_scale, query_channels
 from jaxattn.attention.options import Options
 from jaxattn.cache import append_kernel
 from jaxattn.cache.append_kernel import Writer
@@ -94,6 +94,7 @@ class DecodeKernel:
         block_plan, partitions, split_tiles, merges = plan(blocks, scoring, schedule)
         operands = Operands(
             q=q,
+            key_scale=padded_key_scale(cache),
             page_table=blocks.page_table,
             block_plan=block_plan,
             partitions=partitions,

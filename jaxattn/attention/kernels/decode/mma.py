@@ -34,6 +34,7 @@ class Scratch(NamedTuple):
     transpose_smem: Ref  # for a split's queries, and then for its output
     q_terms: Ref
     weight_terms: Ref
+    hadamard_smem: Ref | None
     piece_terms: Ref | None
 
 
@@ -57,9 +58,9 @@ class MmaCTA(DecodeCTA):
     @staticmethod
     def ctas_per_multiprocessor(footprint: Footprint) -> int:
         # On the H100, three are faster than two or four. They fit with int8 tiles in one strip and few queries.
-        # Head size 128 only just fits: not with two options, nor on Blackwell, whose code takes more registers.
-        format, is_before_blackwell = footprint.format, (card.capability() or ()) < (10, 0)
-        max_accumulators = 1024 if is_before_blackwell and footprint.score_options <= 1 else 512
+        # Head size 128 only just fits: with one option on Ampere and Ada, and none on Hopper. Later cards take more.
+        format, (major, _) = footprint.format, card.capability() or (8, 0)
+        max_accumulators = 1024 if footprint.score_options <= 9 - major else 512
         is_light = format.dtype == jnp.int8 and format.strip == TILE and footprint.columns == 8
         wanted = 3 if is_light and footprint.accumulators <= max_accumulators else 2
         smem_bytes = footprint.tile_bytes + 16 * footprint.accumulators + 4096  # an upper estimate
@@ -76,6 +77,7 @@ class MmaCTA(DecodeCTA):
             transpose_smem=plgpu.SMEM((columns, channels), jnp.float32),
             q_terms=terms.buffer(channels, columns, dtype, contracted=format.key_width),
             weight_terms=terms.buffer(TILE, columns, dtype),
+            hadamard_smem=hadamard.matrix_buffer(format),
             piece_terms=hadamard.terms_buffer(format, columns),
         )
 
@@ -89,7 +91,9 @@ class MmaCTA(DecodeCTA):
     def start_prefetch(self, first: Cursor) -> Prefetch:
         tile = self.tiles.look_up(first)
         following = self.look_up_next(tile, first)
-        return Prefetch(tile, self.fetch(tile, self.partition.tiles > 0), *following)
+        data = self.fetch(tile, self.partition.tiles > 0)
+        hadamard.store_signs(self.format, self.smem.hadamard_smem)
+        return Prefetch(tile, data, *following)
 
     def look_up_next(self, tile: Tile, cursor: Cursor) -> tuple[Tile, Cursor]:
         after = self.tiles.advance(cursor, tile.plan)
@@ -118,7 +122,7 @@ class MmaCTA(DecodeCTA):
         return self.smem.transpose_smem
 
     def hadamard_matrix(self) -> jax.Array:
-        return hadamard.signs(self.format, self.lhs_layout)
+        return self.load_operand(self.smem.hadamard_smem)
 
     def process_tile(
         self, split: Split, i: jax.Array, softmax: Softmax, prefetch: Prefetch

@@ -33,8 +33,10 @@ class Softmax(NamedTuple):
         share = jnp.exp2(logits - running_max) * (1 / len(running_sum))
         return cls(out, running_max, running_sum + spread(share, running_sum.shape, 1))
 
-    def add(self, logits: jax.Array, log_v_scale: jax.Array | float, weighted_values: WeightedValues) -> "Softmax":
-        """Takes in a tile's base-2 logits.
+    def add(
+        self, logits: jax.Array, log_v_scale: jax.Array | float, weighted_values: WeightedValues, unit: float
+    ) -> "Softmax":
+        """Takes in a tile's base-2 logits. The weighted values count in `unit`.
 
         A key's weight is its probability times its value's scale. The weights are rounded to fixed point, so they are
         relative to the tile's largest. Relative to the running maximum, a long tail of small ones would be lost.
@@ -43,7 +45,7 @@ class Softmax(NamedTuple):
         tile_max = jnp.maximum(log_weights.max(axis=0), LOWEST)
         blocks = weighted_values(jnp.exp2(log_weights - spread(tile_max, logits.shape, 1)))
         new_max = jnp.maximum(self.running_max, tile_max)
-        rescale, tile_rescale = jnp.exp2(self.running_max - new_max), jnp.exp2(tile_max - new_max)
+        rescale, tile_rescale = jnp.exp2(self.running_max - new_max), jnp.exp2(tile_max - new_max) * unit
         outs = []
         for i, block in enumerate(blocks):
             old = self.out[i * len(block) : (i + 1) * len(block)]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.attention.blocks import QueryBlocks
-from jaxattn.attention.kernels.padding import pad_to, padded_bias, query_channels, value_channels
+from jaxattn.attention.kernels.padding import pad_to, padded_bias, padded_key_scale, query_channels, value_channels
 from jaxattn.attention.kernels.prefill.queries import WIDTH, Operands, Results
 from jaxattn.attention.kernels.tiles import BlockPlan, count_tiles
 from jaxattn.attention.options import Options
@@ -30,15 +30,15 @@ class PrefillKernel:
     ) -> tuple[jax.Array, jax.Array]:
         """`out`, which is by token as `q` is, with the blocks' tokens filled in; and each block's log-sum-exp.
 
-        The kernel reads the caller's `q` in place and conditions it itself. `blocks.q` would be a copy in float32,
-        sized for the most ragged batch possible, and so would an output by block.
+        The kernel reads the caller's `q` in place. `blocks.q` would be a copy, sized for the most ragged batch
+        possible, and so would an output by block.
         """
         scoring, format, channels = options.scoring, cache.format, query_channels(cache.format)
         q, column = q.reshape(-1, *q.shape[-2:]), jnp.arange(WIDTH)[None]
         bias = padded_bias(blocks, cache.page_size)
         operands = Operands(
             q=pad_to(q, 2, channels),
-            key_scale=pad_to(cache.conditioning.scale, 1, channels) if format.is_conditioned else None,
+            key_scale=padded_key_scale(cache),
             tokens=jnp.where(column < blocks.size[:, None], blocks.first_token[:, None] + column, -1),
             page_table=blocks.page_table,
             block_plan=_block_plan(blocks, scoring),
