@@ -62,6 +62,9 @@ def torch_peer_groups() -> list[dict[tuple[str, str], turns.Job]]:
         groups.append(
             {(name, " ".join(peer)): partial(peers.flashinfer_decode, *peer, x) for name, x in reversed(MAIN.items())}
         )
+    if importlib.util.find_spec("flashinfer"):
+        balanced = partial(peers.flashinfer_decode, "balanced", shape=MAIN["64 ragged"])
+        groups.append({("64 ragged", f"balanced {kind}"): partial(balanced, kind) for kind in ("fp8", "bf16")})
     return groups
 
 
@@ -80,7 +83,8 @@ def main() -> None:
 
     print(write_results("decode", table, packages=("torch", "flashinfer-python", "nvidia-cudnn-cu13")))
     # XQA rounds its queries and probabilities to fp8, and the other peers to bf16.
-    bounds = {"xqa fp8": 6e-2} | dict.fromkeys(["xqa int8", "xqa bf16", "fa2 fp8", "fa2 bf16", "cudnn bf16"], 1e-2)
+    peers_that_round = [*map(" ".join, FLASHINFER), "balanced fp8", "balanced bf16", "cudnn bf16"]
+    bounds = dict.fromkeys(peers_that_round, 1e-2) | {"xqa fp8": 6e-2}
     wrong = [key for key, x in results.items() if "failed" in x or not x.get("error", 0) <= bounds.get(key[1], 4e-3)]
     if wrong:
         raise SystemExit(f"failed or wrong: {wrong}")

@@ -1,4 +1,4 @@
-"""Jobs that time the peers under PyTorch: a bare read, and XQA, fa2 and MLA from `pip install flashinfer-python`.
+"""Jobs that time the peers under PyTorch: a bare read, and the kernels of `pip install flashinfer-python`.
 
 Each is a CUDA graph of chained calls, at the fastest of its settings.
 """
@@ -51,6 +51,7 @@ def bare_read(shape: Shape) -> Callable[[], dict]:
 
 
 def flashinfer_decode(kernel: str, cache_type: str, shape: Shape) -> Callable[[], dict]:
+    """`kernel` is "xqa", "fa2", or "balanced" for `BatchAttention`, which evens out a ragged batch."""
     import flashinfer
     import torch
 
@@ -71,10 +72,15 @@ def flashinfer_decode(kernel: str, cache_type: str, shape: Shape) -> Callable[[]
             return lambda kv: flashinfer.decode.xqa_batch_decode_with_kv_cache(
                 q, kv, workspace, *rows, **scales, out=out, kv_layout=layout, enable_pdl=pdl
             )
+        pages = on_gpu(np.r_[0, (table >= 0).sum(1).cumsum()]), on_gpu(table[table >= 0])
+        types = {"q_data_type": q.dtype, "kv_data_type": dtype}
+        if kernel == "balanced":
+            wrapper, rows = flashinfer.BatchAttention(layout), on_gpu(np.arange(len(lengths) + 1))
+            wrapper.plan(rows, *pages, on_gpu(lengths), *heads, *[shape.head_dim] * 2, shape.page_size, **types)
+            return lambda kv: wrapper.run(q, kv, out=out)
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, layout, False, True, backend="fa2")
-        rows = np.r_[0, (table >= 0).sum(1).cumsum()], table[table >= 0], (lengths - 1) % shape.page_size + 1
-        types = {"q_data_type": q.dtype, "kv_data_type": dtype, "o_data_type": out.dtype}
-        wrapper.plan(*map(on_gpu, rows), *heads, shape.head_dim, shape.page_size, **types)
+        in_last_page = on_gpu((lengths - 1) % shape.page_size + 1)
+        wrapper.plan(*pages, in_last_page, *heads, shape.head_dim, shape.page_size, **types, o_data_type=out.dtype)
         return lambda kv: wrapper.run(q, kv, out=out, enable_pdl=pdl)
 
     def error(q: "torch.Tensor", out: "torch.Tensor", kv: "torch.Tensor", layout: str) -> float:

@@ -5,7 +5,6 @@ and apply the matrix as a Kronecker product: `hadamard_across` between the piece
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,10 +32,10 @@ def hadamard_across(pieces: list[jax.Array], head_dim: int) -> list[jax.Array]:
     ]
 
 
-def piece_signs(head_dim: int, layout: Any = mosaic.WGMMA) -> jax.Array:
+def piece_signs(head_dim: int) -> jax.Array:
     """The factor that acts within a piece. Inside a kernel, computing it is quicker than loading it."""
     block = min(_block(head_dim), PIECE)
-    row, column = (mosaic.iota((PIECE, PIECE), axis, layout) for axis in range(2))
+    row, column = (mosaic.iota((PIECE, PIECE), axis) for axis in range(2))
     # The sign is the parity of the six bits that row and column share. 0x96 is a table of the parity of three bits.
     # Many of a thread's elements agree in their low or their high three, so the compiler shares those look-ups.
     low, high = (1 - 2 * ((0x96 >> ((row >> i) & (column >> i) & ((block - 1) >> i) & 7)) & 1) for i in (0, 3))
