@@ -39,6 +39,8 @@ def check_above(bound: float, /, **values: Any) -> None:
 
 def check_number(name: str, value: Any, low: float, high: float, *, whole: bool = False) -> None:
     """Refuse a value that is not a number from `low` to `high`."""
+    if (type(value) is int or (type(value) is float and not whole)) and low <= value <= high:
+        return  # Each request has a dozen numbers, and the tests below are slow.
     number = value.item() if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0 else value
     kind, words = (numbers.Integral, "a whole number") if whole else (numbers.Real, "a number")
     if not isinstance(number, kind) or isinstance(number, bool) or not low <= number <= high:  # type: ignore[operator]

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
 import jax
@@ -141,6 +141,11 @@ class _BeamSearching:
         ints, floats = (jnp.zeros((batch // self.beams, self.beams), dtype) for dtype in (jnp.int32, jnp.float32))
         return [Extensions(ints, ints, floats, floats)] * 2
 
+    @staticmethod
+    def read(outputs: list[Extensions]) -> list[Extensions]:
+        """A search has no bursts, so there is one step."""
+        return [Extensions(*(x[0] for x in extensions)) for extensions in outputs]
+
 
 def _of(extensions: Extensions, slot: int) -> list[Extensions]:
     """One search's extensions, one by one."""
@@ -163,7 +168,7 @@ class _Search:
     running: list[Completion] = dataclasses.field(default_factory=lambda: [Completion()])
     finished: list[Completion] = dataclasses.field(default_factory=list)
 
-    def admit(self) -> tuple[Admission, list[int]]:
+    def admit(self) -> tuple[Admission, MutableSequence[int]]:
         return Admission(self.request), list(self.request.prompt)
 
     def collect(self, report: Report, slot: int, now: float) -> None:

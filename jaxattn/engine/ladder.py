@@ -5,15 +5,21 @@ and each one adds to its start-up.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple, Self
 
 # Up to about 128 rows a step mostly reads the weights, so that rungs can be far apart. From there on they double.
 RUNGS = 16, 128, 256, 512, 1024, 2048
 PREFILL_TOKENS = 512
 BULK_TOKENS = 8192  # Enough to hide a small model's launches, and the sampling of a whole batch.
-# The host takes longer to pass a small model's arrays to a step than the device takes to run it. A *burst* is several
-# decoding steps in one call. With more rows than this, a step is long enough without.
-BURST_STEPS, BURST_ROWS = 4, 256
+BURST_STEPS = 4  # A *burst* is several decoding steps in one call, which costs the host little more than one step.
+
+# A step has fixed costs for each array of weights, so a model is small or large by the mean bytes of those.
+# An H100 reads this much in 10 µs, about what the host takes for an array with its share of the state. A model below it
+# has bursts on every rung. One of up to four times as much still has them on the first, where steps are shortest.
+SMALL_ARRAY_BYTES = 32 * 2**20
+# On an H200, what prompts add to a step beyond their products is as much as 512 tokens cost on arrays of this size.
+PREFILL_ARRAY_BYTES = 12 * 2**20
 
 
 class Shape(NamedTuple):
@@ -26,38 +32,66 @@ class Shape(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Ladder:
-    """Each number of `rows` has a step that decodes and one that also prefills. The last may have one for bulk too."""
+    """Each number of `rows` has a shape that decodes and one that also prefills. The last may have one for bulk too.
+
+    Attributes:
+        burst_rows: The rungs of up to this many rows decode in bursts.
+        bulk_share: A bulk step that is this full takes less time than its tokens would in smaller steps.
+    """
 
     rows: tuple[int, ...]
     prefill_tokens: int
     bulk_tokens: int = 0
-    has_bursts: bool = False
+    burst_rows: int = 0
+    bulk_share: float = 0.75
 
     @classmethod
-    def create(cls, batch: int, max_length: int, *, allow_bulk: bool, has_bursts: bool = False) -> Self:
+    def create(cls, batch: int, max_length: int, *, allow_bulk: bool, array_bytes: float = math.inf) -> Self:
+        """`array_bytes` is the mean size of the model's arrays on a device."""
         # A rung must at least halve the rows, and the first must quarter them, to be worth its compilation.
         rows = [rung for rung in RUNGS if rung * (4 if rung == RUNGS[0] else 2) <= batch]
         has_bulk = allow_bulk and batch * max_length >= 4 * BULK_TOKENS
-        return cls((*rows, batch), min(PREFILL_TOKENS, batch * max_length // 2), BULK_TOKENS * has_bulk, has_bursts)
+        return cls(
+            rows=(*rows, batch),
+            prefill_tokens=min(PREFILL_TOKENS, batch * max_length // 2),
+            bulk_tokens=BULK_TOKENS * has_bulk,
+            burst_rows=batch if array_bytes < SMALL_ARRAY_BYTES else RUNGS[0] * (array_bytes < 4 * SMALL_ARRAY_BYTES),
+            bulk_share=min(max(1 - PREFILL_ARRAY_BYTES / (PREFILL_ARRAY_BYTES + array_bytes), 0.25), 0.75),
+        )
 
     @property
     def most_tokens(self) -> int:
         """The most prompt tokens of any step."""
         return self.bulk_tokens or self.prefill_tokens
 
-    def shapes(self, rows: int) -> list[Shape]:
-        """Those of one rung, the largest first."""
-        bulk = [self.bulk_tokens] if self.bulk_tokens and rows == self.rows[-1] else []
-        burst = [Shape(rows, 0, BURST_STEPS)] if self.has_bursts and rows <= BURST_ROWS else []
-        return [Shape(rows, tokens) for tokens in (*bulk, self.prefill_tokens, 0)] + burst
+    @property
+    def always_bursts(self) -> bool:
+        return self.rows[-1] <= self.burst_rows
 
-    def choose(self, rows: int, backlog: int, *, can_wait: bool, most_steps: int = 1) -> Shape:
-        """The shape for this many rows with this many prompt tokens to feed. Any would advance every row."""
-        if self.bulk_tokens and backlog >= self.bulk_tokens * 3 // 4:
+    def shapes(self, rows: int) -> list[Shape]:
+        """Those of one rung, the largest first.
+
+        Where there are bursts, single decoding steps are rare, and wait for the host anyway. So only the first rung
+        has both, and the others use the step that prefills.
+        """
+        bulk = [Shape(rows, self.bulk_tokens)] if self.bulk_tokens and rows == self.rows[-1] else []
+        burst = [Shape(rows, 0, BURST_STEPS)] if rows <= self.burst_rows else []
+        single = [Shape(rows, 0)] if rows == self.rows[0] or not burst else []
+        return [*bulk, Shape(rows, self.prefill_tokens), *single, *burst]
+
+    def choose(self, rows: int, backlog: int, *, can_wait: bool, steady_steps: int = 0) -> Shape:
+        """The shape for this many rows with this many prompt tokens to feed. Any would advance every row.
+
+        `steady_steps` are those that are sure to be of use, or 0 if the host is needed after each.
+        """
+        if self.bulk_tokens and backlog >= self.bulk_tokens * self.bulk_share:
             return Shape(self.rows[-1], self.bulk_tokens)
         rung = next(rung for rung in self.rows if rung >= rows)
-        if backlog == 0 and (longest := self.shapes(rung)[-1]).steps <= most_steps:
-            return longest
+        shapes, single, burst = self.shapes(rung), Shape(rung, 0), Shape(rung, 0, BURST_STEPS)
         # A decoding step feeds a token of each prompt. If only throughput counts, that beats a step of padding.
-        least = min(rung, self.prefill_tokens) // 2 if can_wait else 0
-        return Shape(rung, self.prefill_tokens if backlog > least else 0)
+        if backlog <= (min(rung, self.prefill_tokens) // 2 if can_wait else 0):
+            if burst in shapes and steady_steps >= (BURST_STEPS if single in shapes else 1):
+                return burst
+            if single in shapes:
+                return single
+        return Shape(rung, self.prefill_tokens)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -39,6 +40,7 @@ class Loop:
         self._scheduler: Scheduler | None = None
         self._calls = collections.deque[_Call]()
         self._backlog, self._room = 0, np.zeros(0, int)  # As last reported.
+        self._held_steps = 0  # Since the scheduler last looked for tasks to start.
 
     def restart(self) -> None:
         """Drop all that is on the device. The tasks that were running go on from what they have been told."""
@@ -62,11 +64,10 @@ class Loop:
                 while len(self._calls) < CALLS_IN_FLIGHT and not self._is_halfway() and self._launch(scheduler):
                     self._end_step()
             if self._calls and (pending := self._calls[0].reports):
-                reports, scores = pending.wait(), jax.device_get(self._calls[0].scores)
+                report, scores = pending.wait(), jax.device_get(self._calls[0].scores)
+                report = report._replace(output=self.runner.read(report.output), scores=scores)
                 with signals_deferred():
-                    entries = self._calls.popleft().entries
-                    for report in reports:
-                        self._collect(scheduler, report._replace(scores=scores), entries)
+                    self._collect(scheduler, report, self._calls.popleft().entries)
                     self._end_step()
         except Exception:
             self.restart()
@@ -83,7 +84,7 @@ class Loop:
         tokens_ahead = program.drafter.tokens_ahead if program.drafter else 0
         stable_length = getattr(program.model, "_stable_length", 0)  # The bundled decoder knows it.
 
-        def digests(tokens: list[int], prompt_length: int) -> PageDigests:
+        def digests(tokens: Sequence[int], prompt_length: int) -> PageDigests:
             salt = max(prompt_length, stable_length) if is_salted else 0
             return PageDigests(tokens, capacity.page_size, salt=salt, tokens_ahead=tokens_ahead)
 
@@ -93,16 +94,21 @@ class Loop:
 
     def _launch(self, scheduler: Scheduler) -> bool:
         """Start what can start. If anything is to run, give the device a burst or the first half of a step."""
-        runner, backlog, room = self.runner, self._backlog, self._room
-        for call in self._calls:  # The device is ahead of its reports. A wrong guess costs only time.
-            backlog, room = max(backlog + call.backlog_change, 0), room - call.pages_taken
+        runner, ladder, (backlog, room) = self.runner, self.runner.ladder, self._expected()
         backlog *= bool(scheduler.running)  # No report follows the cancelling of the last task.
-        intake = scheduler.take(self.queue, 2 * runner.ladder.most_tokens - backlog, room)
+        # A step that takes any prompts costs a small model a good part of what a full one does.
+        may_hold = ladder.always_bursts and backlog <= ladder.prefill_tokens
+        is_holding = may_hold and scheduler.should_hold(self.queue, ladder.most_tokens - backlog, self._held_steps)
+        most_tokens = ladder.most_tokens + ladder.rows[-1] - self._rows_per_task * len(scheduler.running)
+        intake = scheduler.take(self.queue, 0 if is_holding else most_tokens - backlog, room)
+        steps = scheduler.steps_to_go(self.queue) - sum(call.steps for call in self._calls)
+        if self._calls and steps <= 0 and len(scheduler.taken) == len(scheduler.running) and not self.queue:
+            return False  # The calls in flight finish everything.
         rows = self._rows_per_task * (len(scheduler.running) + len(intake.entries))
         can_wait = bool(self.queue) and not scheduler.has_followers
-        may_burst = runner.ladder.has_bursts and not intake.entries
-        steps = scheduler.steady_steps(self.queue) - sum(call.steps for call in self._calls) if may_burst else 1
-        shape = runner.ladder.choose(rows, backlog + intake.tokens, can_wait=can_wait, most_steps=steps)
+        may_burst = rows <= ladder.burst_rows and not intake.entries and not scheduler.needs_every_step
+        shape = ladder.choose(rows, backlog + intake.tokens, can_wait=can_wait, steady_steps=may_burst * max(steps, 1))
+        self._held_steps = self._held_steps + shape.steps if is_holding else 0
         if shape.rows != runner.state.capacity.batch:
             runner.resize(shape.rows, scheduler.compact(shape.rows))
         runner.admit(scheduler.place(intake.entries))
@@ -118,6 +124,13 @@ class Loop:
             call.scores = runner.score() if any(entry.admission.is_held for entry in call.entries.values()) else None
         self._calls.append(call)
         return True
+
+    def _expected(self) -> tuple[int, np.ndarray]:
+        """The backlog and the room after the calls in flight. A wrong guess costs only time."""
+        backlog, room = self._backlog, self._room
+        for call in self._calls:
+            backlog, room = max(backlog + call.backlog_change, 0), room - call.pages_taken
+        return backlog, room
 
     def _is_halfway(self) -> bool:
         return bool(self._calls) and self._calls[-1].reports is None

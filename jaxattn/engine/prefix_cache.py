@@ -61,7 +61,7 @@ class PrefixCache:
         return [pool.hints(digests) for pool in self._pools]
 
     def update(self, report: Report, digest_at: Callable[[int], Digest | None]) -> int:
-        """Follow a step, and count its evictions. `digest_at` names a page by its flat index in the page table."""
+        """Follow a call, and count its evictions. `digest_at` names a page by its flat index in the page table."""
         changes = zip(self._pools, report.versions, report.filled_by, strict=True)
         return sum(pool.update(versions, filled_by, digest_at) for pool, versions, filled_by in changes)
 

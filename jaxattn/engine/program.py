@@ -36,6 +36,10 @@ class Program(Protocol):
     def blank_output(self, batch: int) -> Any:
         """Arrays shaped like that output."""
 
+    @staticmethod
+    def read(outputs: Any) -> Any:
+        """On the host, a call's outputs, which are stacked by step, in the form that its tasks collect."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +78,8 @@ def jitted(batch_invariant: bool) -> Jitted:
     untuned = {"xla_gpu_autotune_level": 0} if batch_invariant else {}
     jit = functools.partial(jax.jit, compiler_options=compiler_options() | untuned)
     begin = jit(_begin, static_argnames="prefill_tokens", donate_argnames="state")
-    end, burst = (jit(x, donate_argnames=("state", "spent")) for x in (_end, _burst))
+    end = jit(_end, donate_argnames=("state", "spent"))
+    burst = jit(_burst, static_argnames="steps", donate_argnames=("state", "spent"))
     return Jitted(begin, jit(_score), end, burst)
 
 
@@ -89,28 +94,31 @@ def _end(
     flat: Flat, state: State, begun: Any, hidden: Any, token_mask: jax.Array, spent: PendingReports
 ) -> tuple[State, PendingReports]:
     state, output = flat.unflatten().end(state, begun, hidden, token_mask)
-    # An argument that is not used could not lend its memory.
-    return state, spent.with_step(0, make_report(output, state.rows, state.pools))
+    outputs = jax.tree.map(lambda x: x[None], output)
+    return state, make_report(outputs, state.rows, state.pools).written_over(spent)
 
 
-def _burst(flat: Flat, state: State, token_mask: jax.Array, spent: PendingReports) -> tuple[State, PendingReports]:
-    """As many decoding steps as `spent` has room for. That number is static, so the GPU never waits for the host."""
+def _burst(
+    flat: Flat, state: State, token_mask: jax.Array, spent: PendingReports, *, steps: int
+) -> tuple[State, PendingReports]:
+    """Whole decoding steps. Their number is static, so the GPU never waits for the host."""
     program: Program = flat.unflatten()
 
-    def step(index: jax.Array, carry: tuple[State, PendingReports]) -> tuple[State, PendingReports]:
-        state, output = program.end(*program.begin(carry[0], prefill=False), token_mask)
-        return state, carry[1].with_step(index, make_report(output, state.rows, state.pools))
+    def step(state: State, _: None) -> tuple[State, Any]:
+        return program.end(*program.begin(state, prefill=False), token_mask)
 
-    return jax.lax.fori_loop(0, len(spent.words), step, (state, spent))
+    state, outputs = jax.lax.scan(step, state, length=steps)
+    return state, make_report(outputs, state.rows, state.pools).written_over(spent)
 
 
 def _score(flat: Flat, state: State, begun: Any, hidden: Any) -> Any:
     return flat.unflatten().score(state, begun, hidden)
 
 
-@jax.jit
-def blank_report(flat: Flat, rows: Rows, pools: Pools) -> PendingReports:
-    return make_report(flat.unflatten().blank_output(len(rows.length)), rows, pools)
+@jax.jit(static_argnames="steps")
+def blank_report(flat: Flat, rows: Rows, pools: Pools, steps: int = 1) -> PendingReports:
+    output = flat.unflatten().blank_output(len(rows.length))
+    return make_report(jax.tree.map(lambda x: jax.lax.broadcast(x, [steps]), output), rows, pools)
 
 
 @jax.jit

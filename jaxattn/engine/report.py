@@ -1,4 +1,4 @@
-"""What the host learns of each step."""
+"""What the host learns of each call, which is a step or a burst of them."""
 
 import dataclasses
 import math
@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
 from jaxattn.step.rows import Rows
@@ -18,9 +17,10 @@ _BY_ROW = "status", "cached", "reused", "thinking_cursor"  # The fields of `Rows
 
 
 class Report(NamedTuple):
-    """The program's output, and parts of the state after the step.
+    """What a call's steps gave, and parts of the state after the last.
 
     Attributes:
+        output: The program's outputs, stacked by step. A task gets what the program's `read` makes of them.
         status, cached, reused, thinking_cursor: As in `Rows`. On the host they are lists, which are quicker to index.
         backlog: The prompt tokens that rows with pages have yet to feed.
         room: For each pool, the pages that new rows could have.
@@ -43,21 +43,18 @@ class Report(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PendingReports:
-    """The reports of a call's steps on their way to the host, as one array, since each transfer has its cost."""
+    """All that a call reports, on its way to the host as one array, since each transfer has its cost."""
 
-    words: Int[Array, "steps words"]
+    words: Int[Array, " words"]
     leaves: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(metadata={"static": True})
     structure: Any = dataclasses.field(metadata={"static": True})
 
-    def with_step(self, index: ArrayLike, report: "PendingReports") -> "PendingReports":
-        """These reports, with that of a single step in place of the one at `index`."""
-        return dataclasses.replace(self, words=lax.dynamic_update_slice_in_dim(self.words, report.words, index, 0))
+    def written_over(self, spent: "PendingReports") -> "PendingReports":
+        """The same, in the memory of one that is donated. An argument that is not used could not lend it."""
+        return dataclasses.replace(self, words=lax.dynamic_update_slice(spent.words, self.words, [0]))
 
-    def wait(self) -> list[Report]:
-        return [self._unpack(words) for words in np.array(self.words)]
-
-    def _unpack(self, words: np.ndarray) -> Report:
-        start, arrays = 0, []
+    def wait(self) -> Report:
+        words, start, arrays = np.array(self.words), 0, []
         for leaf in self.leaves:
             end = start + math.prod(leaf.shape)
             arrays.append(words[start:end].view(leaf.dtype).reshape(leaf.shape))
@@ -67,9 +64,9 @@ class PendingReports:
 
 
 @jax.enable_x64(False)
-def make_report(output: Any, rows: Rows, pools: Pools) -> PendingReports:
+def make_report(outputs: Any, rows: Rows, pools: Pools) -> PendingReports:
     report = Report(
-        output,
+        outputs,
         **{name: getattr(rows, name) for name in _BY_ROW},
         backlog=backlog(rows),
         room=spare_pages(rows, pools),
@@ -78,4 +75,4 @@ def make_report(output: Any, rows: Rows, pools: Pools) -> PendingReports:
     )
     arrays, structure = jax.tree.flatten(report)
     words = jnp.concatenate([lax.bitcast_convert_type(x, jnp.int32).ravel() for x in arrays])
-    return PendingReports(words[None], tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays), structure)
+    return PendingReports(words, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays), structure)

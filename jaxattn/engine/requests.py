@@ -1,6 +1,7 @@
 """Turning a job's prompts and options into checked requests."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 from jaxattn.checks import check_number
 from jaxattn.step import Model, Request, seeds
 from jaxattn.step.feed import check_model
-from jaxattn.step.request import is_sequence
+from jaxattn.step.request import MAX_STOP, as_tokens, is_sequence
 
 MAX_SAMPLES, MAX_COMPLETIONS = 2**20, 2**24  # of a prompt, and of a job
 
@@ -44,7 +45,8 @@ def for_model(request: Request, model: Model, max_length: int) -> Request:
         )
     if request.end_tokens is None:
         check_model(model, ["end_tokens"])
-        request = dataclasses.replace(request, end_tokens=model.end_tokens)
+        request = copy.copy(request)  # `dataclasses.replace` would check every token of the prompt again.
+        object.__setattr__(request, "end_tokens", as_tokens("end_tokens", model.end_tokens, MAX_STOP))
     request.check_vocabulary(model.vocab_size)
     return request
 

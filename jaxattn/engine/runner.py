@@ -46,6 +46,7 @@ class Runner:
         self.program = Flat.of(placement.commit(program))
         self.capacity, self.ladder, self.placement = capacity, ladder, placement
         self.state: Any = None
+        self.read = program.read
         self._has_drafter = program.drafter is not None
         self._begun: Any = None  # Between the halves of a step, the first's other results.
         self._buffers: dict[tuple[int, int], _Buffers] = {}  # By rows and steps.
@@ -122,17 +123,17 @@ class Runner:
         with self.placement.entered():
             state, reports = self._jitted.end(*self._end_arguments(begun, hidden, token_mask))
         self.state = state.replace(caches=self.state.caches)
-        return self._send(reports)
+        return self._send(reports, steps=1)
 
     def burst(self, steps: int) -> PendingReports:
         """Queue whole decoding steps, in which no row is constrained or scored."""
         with self.placement.entered():
-            self.state, reports = self._jitted.burst(*self._burst_arguments(steps))
-        return self._send(reports)
+            self.state, reports = self._jitted.burst(*self._burst_arguments(steps), steps=steps)
+        return self._send(reports, steps)
 
-    def _send(self, reports: PendingReports) -> PendingReports:
+    def _send(self, reports: PendingReports, steps: int) -> PendingReports:
         """Starts their copy to the host. They replace the buffer that they were written in."""
-        self._lasting(len(reports.words)).reports.append(reports)
+        self._lasting(steps).reports.append(reports)
         return jax.copy_to_host_async(reports)
 
     def _end_arguments(self, begun: Any, hidden: Any, token_mask: np.ndarray | None = None) -> tuple[Any, ...]:
@@ -147,8 +148,8 @@ class Runner:
     def _lasting(self, steps: int) -> _Buffers:
         if (rows := self.state.capacity.batch, steps) not in self._buffers:
             with self.placement.entered():
-                blank = blank_report.eval_shape(self.program, self.state.rows, self.state.pools)
-            words = (self._upload(np.zeros((steps, blank.words.size), np.int32)) for _ in range(CALLS_IN_FLIGHT + 1))
+                blank = blank_report.eval_shape(self.program, self.state.rows, self.state.pools, steps)
+            words = (self._upload(np.zeros(blank.words.size, np.int32)) for _ in range(CALLS_IN_FLIGHT + 1))
             no_mask = self._upload(np.full((rows, mask_words(self.state.vocab_size)), -1, np.int32))
             reports = collections.deque((dataclasses.replace(blank, words=x) for x in words), CALLS_IN_FLIGHT + 1)
             self._buffers[rows, steps] = _Buffers(reports, no_mask)
@@ -176,15 +177,15 @@ class Runner:
         """The steps compile on the threads, while the small programs are run once. Later calls hit JAX's cache."""
         begins, others, self._scoring_arguments = {}, [], []
 
-        def submit(function: Any, arguments: tuple[Any, ...]) -> None:
-            others.append(threads.submit(function.lower(*arguments).compile))
+        def submit(function: Any, arguments: tuple[Any, ...], **static: int) -> None:
+            others.append(threads.submit(function.lower(*arguments, **static).compile))
 
         for rows in reversed(self.ladder.rows):
             self.resize(rows)
             for number, shape in enumerate(self.ladder.shapes(rows)):
                 with self.placement.entered():
                     if shape.steps > 1:
-                        submit(self._jitted.burst, self._burst_arguments(shape.steps))
+                        submit(self._jitted.burst, self._burst_arguments(shape.steps), steps=shape.steps)
                         continue
                     lowered = self._jitted.begin.lower(self.program, self.state, prefill_tokens=shape.prefill_tokens)
                     begins[shape] = threads.submit(lowered.compile)

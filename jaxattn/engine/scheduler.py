@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import heapq
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, MutableSequence, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -12,12 +13,18 @@ from jaxattn.cache.format import Window
 from jaxattn.engine.constraints import Constraint
 from jaxattn.engine.prefix_cache import Digest, PageDigests, PrefixCache
 from jaxattn.engine.report import Report
-from jaxattn.step import Capacity, Status
+from jaxattn.step import Capacity, Request, Status
 from jaxattn.step.admission import Admission
+
+# Free slots are kept for a larger intake until they are this share of all, and for no more than this many steps.
+MOST_HELD_SHARE, MOST_HELD_STEPS = 1 / 8, 32
 
 
 class Task(Hashable, Protocol):
     """What takes a slot of the batch until it is finished: one sample, one text to score, or one beam search."""
+
+    @property
+    def request(self) -> Request: ...
 
     @property
     def is_finished(self) -> bool: ...
@@ -26,11 +33,11 @@ class Task(Hashable, Protocol):
     def constraint(self) -> Constraint | None:
         """What says which tokens its row may take next, if anything does."""
 
-    def admit(self) -> tuple[Admission, list[int]]:
-        """How the slot's first row starts, and the tokens that all its rows begin with. That list may grow."""
+    def admit(self) -> tuple[Admission, MutableSequence[int]]:
+        """How the slot's first row starts, and the tokens that all its rows begin with. Those may grow."""
 
     def collect(self, report: Report, slot: int, now: float) -> None:
-        """Follow one step."""
+        """Follow one call."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,7 +79,7 @@ class Scheduler:
         capacity: Capacity,
         windows: Sequence[Window | None],
         slots: int,
-        digests: Callable[[list[int], int], PageDigests],
+        digests: Callable[[Sequence[int], int], PageDigests],
     ):
         self._capacity, self._windows, self._slots, self._digests = capacity, windows, slots, digests
         self._rows_per_slot = capacity.batch // slots
@@ -88,13 +95,31 @@ class Scheduler:
     def has_followers(self) -> bool:
         return any(entry.leader for entry in self._waiting)
 
-    def steady_steps(self, queue: collections.deque[Task]) -> int:
-        """About how many steps after the last report can run with nothing for the host to do between them."""
+    @property
+    def needs_every_step(self) -> bool:
+        """Whether the host has something to do after each step."""
         entries = self.running.values()
-        if self.has_followers or any(entry.task.constraint or entry.admission.is_held for entry in entries):
-            return 0
-        left = [entry.admission.request.max_length - 1 - entry.cached for entry in entries]
-        return (min if queue or self._waiting else max)(left, default=0)  # A slot that comes free may be wanted.
+        return self.has_followers or any(entry.task.constraint or entry.admission.is_held for entry in entries)
+
+    def steps_to_go(self, queue: collections.deque[Task]) -> int:
+        """About how many steps after the last report free a slot that is wanted, or else finish all that is running."""
+        left = [entry.admission.request.max_length - 1 - entry.cached for entry in self.running.values()]
+        return (min if queue or self._waiting else max)(left, default=0)
+
+    def should_hold(self, queue: collections.deque[Task], tokens: int, held_steps: int) -> bool:
+        """Whether to leave the free slots empty until their next prompts come to this many tokens.
+
+        Only while the queue is longer than they can take, since then a step that is saved shortens everyone's wait.
+        """
+        free = self._slots - len(self.running)
+        if (
+            self._waiting
+            or len(queue) <= free
+            or free >= self._slots * MOST_HELD_SHARE
+            or held_steps >= MOST_HELD_STEPS
+        ):
+            return False
+        return sum(len(task.request.prompt) for task in itertools.islice(queue, free)) < tokens
 
     def vacate_finished(self) -> None:
         for slot in [slot for slot, entry in self.running.items() if entry.task.is_finished]:
@@ -148,7 +173,7 @@ class Scheduler:
         return rows
 
     def collect(self, report: Report, entries: dict[int, Entry], now: float) -> tuple[int, int]:
-        """Follow a step that ran with these tasks in these slots, and count its preemptions and evictions."""
+        """Follow a call that ran with these tasks in these slots, and count its preemptions and evictions."""
         size, preemptions = self._rows_per_slot, 0
         for slot, entry in entries.items():
             if not entry.task.is_finished:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any
 
 from jaxattn.engine.completion import Completion, FinishReason, snapshot
@@ -71,11 +71,15 @@ class Scored:
     def is_finished(self) -> bool:
         return self.completion.finish_reason is not None
 
+    @property
+    def request(self) -> Request:
+        return self.text.request
+
     def snapshot(self) -> Completion:
         return snapshot(self.completion, None)
 
-    def admit(self) -> tuple[Admission, list[int]]:
-        request, prompt = self.text.request, self.text.request.prompt
+    def admit(self) -> tuple[Admission, MutableSequence[int]]:
+        request, prompt = self.request, self.request.prompt
         tokens = [*prompt, *self.text.continuation]
         if not self.as_generated:
             request = dataclasses.replace(request, prompt=tokens[:-1], max_new_tokens=1)
@@ -89,7 +93,7 @@ class Scored:
         first, count = scores.first.item(slot), scores.counts.item(slot)
         if not count or first + count <= done:  # After a preemption, it scores some tokens again.
             return
-        start, top = scores.starts.item(slot), self.text.request.top_logprobs
+        start, top = scores.starts.item(slot), self.request.top_logprobs
         new = slice(start + done - first, start + count)
         completion.tokens += self.text.continuation[done : first + count]
         completion.logprobs += scores.logprobs.chosen[new].tolist()

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,8 +25,6 @@ LOGITS_SHARE, LOGITS_COPIES = 0.1, 4  # of the free memory; and the float32 arra
 DEFAULT_LENGTH, MAX_UNDECLARED_LENGTH = 2**15, 2**20
 MAX_TOKENS = 2**28  # in all rows together, which is a table of 1 GiB
 CACHE_SHARE = 0.7  # The rest of a device's free memory is left for activations and logits.
-# An H100 reads this much in 10 µs, about what the host takes for each array of weights with its share of the state.
-SMALL_ARRAY_BYTES = 32 * 2**20
 HOST_CACHE_BYTES = 4 * 2**30  # A CPU shares its memory, and is too slow to make use of more.
 
 
@@ -43,9 +42,9 @@ def plan(
     batch = most_rows(model, drafter, max_batch, length)
     if max_length is None:
         length = min(length, MAX_TOKENS // batch)
-    # The bits of an invariant engine rest on a step's second half being one program.
-    has_bursts = not batch_invariant and outruns_host((model, drafter), placement)
-    ladder = Ladder.create(batch, int(length), allow_bulk=placement.platform != "cpu", has_bursts=has_bursts)
+    # The bits of an invariant engine rest on a step's second half being one program, so it has no bursts.
+    size = math.inf if batch_invariant else array_bytes((model, drafter), placement)
+    ladder = Ladder.create(batch, int(length), allow_bulk=placement.platform != "cpu", array_bytes=size)
     capacity = capacity_for(model, ladder, max_length=length, **sizes)
     budget = Budget(model, drafter, placement, capacity)
     capacity = budget.fit_pages(capacity)
@@ -87,11 +86,12 @@ def most_rows(model: Model, drafter: Drafter | None, max_batch: int | None, max_
     return 1 << max(int(min(rows, MAX_TOKENS / max_length)).bit_length() - 1, 0)
 
 
-def outruns_host(weights: Any, placement: Placement) -> bool:
-    """Whether a step on these weights may be over before the host has launched the next."""
-    arrays = [x for x in jax.tree.leaves(weights) if hasattr(x, "dtype")]
-    on_each_device = sum(x.size * x.dtype.itemsize for x in arrays) / max(placement.mesh.size, 1)
-    return placement.platform != "cpu" and on_each_device < SMALL_ARRAY_BYTES * len(arrays)
+def array_bytes(weights: Any, placement: Placement) -> float:
+    """The mean size of the arrays on each device. A CPU is so slow that no model is small for it."""
+    sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(weights) if hasattr(x, "dtype")]
+    if placement.platform == "cpu" or not sizes:
+        return math.inf
+    return sum(sizes) / len(sizes) / max(placement.mesh.size, 1)
 
 
 def batch_for(rows: int, most: int) -> int:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +23,9 @@ from jaxattn.step.schedule import Pools, preempt_rows, ranks
 from jaxattn.step.seeds import request_key
 from jaxattn.step.stopping import Status, Thinking
 
-ROWS_PER_CALL, ENTRIES_PER_CALL = 16, 16384
+# A call costs the host as much as many rows do, and the device in proportion to its room. So it has room for an eighth
+# of the batch, or this many rows if that is more, and for this many entries of tables for each.
+LEAST_ROWS_PER_CALL, ENTRIES_PER_ROW = 16, 1024
 FIRST_DRAFT_LENGTH = 4
 _ROW_TABLES = "tokens", "banned_tokens", "biased_tokens", "biases"  # in the order of `_tables`
 
@@ -60,6 +62,10 @@ class Admission:
     score_from: int = MAX_LENGTH
     hints: Sequence[Hints] = ()
 
+    def tokens(self) -> MutableSequence[int]:
+        """The prompt and the output, in a new array."""
+        return array.array("i", self.request.packed_prompt) + array.array("i", self.output)
+
 
 def empty_rows(capacity: Capacity) -> Rows:
     """A batch with no request in it."""
@@ -77,7 +83,8 @@ def admit(
     rows: Rows, pools: Pools, capacity: Capacity, admissions: Mapping[int, Admission | None]
 ) -> tuple[Rows, Pools]:
     """Put each admission in the row of its key, in order; None empties a row. It consumes `rows` and `pools`."""
-    size = min(capacity.batch, ROWS_PER_CALL)
+    most_rows = max(capacity.batch // 8, LEAST_ROWS_PER_CALL)
+    size, room = min(capacity.batch, most_rows), most_rows * ENTRIES_PER_ROW
     for group in itertools.batched(admissions.items(), size):
         records, entries = np.full(size, -1, _record_type(capacity, len(pools))), array.array("i")
         for index, (row, admission) in enumerate(group):
@@ -85,8 +92,8 @@ def admit(
             records[index] = row, list(map(len, tables)), *jax.tree.leaves(_settings(admission, capacity))
             for table in tables:
                 entries.extend(table)
-        for start in range(0, len(entries) or 1, ENTRIES_PER_CALL):
-            piece, values = np.zeros(1 + ENTRIES_PER_CALL, np.int32), entries[start : start + ENTRIES_PER_CALL]
+        for start in range(0, len(entries) or 1, room):
+            piece, values = np.zeros(1 + room, np.int32), entries[start : start + room]
             piece[0], piece[1 : 1 + len(values)] = start, values
             rows, pools = _write(rows, pools, records.view(np.int32).reshape(size, -1), piece)
     return rows, pools
@@ -121,7 +128,7 @@ def _settings(admission: Admission | None, capacity: Capacity) -> Rows:
         **_NO_TABLES,
         end_tokens=_padded(request.end_tokens or (), width),
         stop_sequences=stop_sequences,
-        key=request_key(admission.seed, request.prompt),  # type: ignore[arg-type]
+        key=request_key(admission.seed, request.packed_prompt),  # type: ignore[arg-type]
         thinking=Thinking(
             closing=_padded(limit.closing if limit else (), width),
             **scalars(int, max_tokens=limit.max_tokens if limit else 0, end_token=limit.end_token if limit else 0),
@@ -181,7 +188,7 @@ def _tables(admission: Admission | None, pools: int) -> list[Sequence[int]]:
     request, bias = admission.request, admission.request.logit_bias or {}
     biases = np.array([*bias.values()], np.float32).view(np.int32).tolist()
     hints = [x for hints in admission.hints or [Hints((), ())] * pools for x in hints]
-    return [[*request.prompt, *admission.output], request.banned_tokens, list(bias), biases, *hints]
+    return [admission.tokens(), request.banned_tokens, list(bias), biases, *hints]
 
 
 @jax.jit(donate_argnames=("rows", "pools"))
@@ -197,7 +204,7 @@ def _write(
     narrow = rows._replace(**{x: getattr(rows, x)[:, :0] for x in _ROW_TABLES})
     targets, lengths, new = _from_words(records, (rows.rank, jnp.zeros((1, tables), jnp.int32), narrow))
     lengths, entry = jnp.maximum(lengths, 0).ravel(), start + jnp.arange(len(value))
-    nth = jnp.searchsorted(jnp.cumsum(lengths), entry, side="right", method="compare_all")
+    nth = jnp.searchsorted(jnp.cumsum(lengths), entry, side="right", method="scan_unrolled")
     row = targets.at[nth // tables].get(mode="fill", fill_value=batch)
     table, column = nth % tables, entry - row_starts(lengths).at[nth].get(mode="clip")
 

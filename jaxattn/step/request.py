@@ -1,8 +1,12 @@
 """What a user asks of one row, checked on the host."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import numbers
+import operator
+import struct
 from collections.abc import Collection, Mapping, Sequence, Sized
 from typing import Any
 
@@ -24,9 +28,9 @@ CONSTRAINTS = "json_schema", "regex", "grammar"
 
 def is_sequence(value: object) -> bool:
     """Whether `value` is a list, tuple or array of values, and not one value or a text."""
-    if isinstance(value, np.ndarray | jax.Array):
-        return value.ndim > 0
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    if isinstance(value, Sequence):
+        return not isinstance(value, str | bytes)
+    return isinstance(value, np.ndarray | jax.Array) and value.ndim > 0
 
 
 def _check_size(name: str, values: Sized, most: int) -> None:
@@ -38,12 +42,12 @@ def as_tokens(name: str, value: Any, most: int = MAX_LENGTH, *, allow_empty: boo
     if not is_sequence(value):
         raise ValueError(f"{name}={value!r:.60} must be a list of token ids; a tokenizer makes those from text")
     _check_size(name, value, most)
-    tokens = tuple(value.tolist() if isinstance(value, np.ndarray | jax.Array) else value)
+    tokens = tuple(value if isinstance(value, Sequence) else value.tolist())
     if not tokens and not allow_empty:
         raise ValueError(f"{name} is empty; it needs at least one token")
-    if (kinds := set(map(type, tokens))) == {int}:
+    if operator.countOf(map(type, tokens), int) == len(tokens):
         return tokens
-    for kind in kinds:
+    for kind in set(map(type, tokens)):
         if kind is bool or not issubclass(kind, numbers.Integral):
             token = next(token for token in tokens if type(token) is kind)
             raise ValueError(f"{name} holds {token!r:.60}, which is not a token id")
@@ -212,12 +216,17 @@ class Request:
             if self.min_new_tokens:
                 raise ValueError(f"min_new_tokens does not go with {name}, which may allow no more; leave it out")
 
+    @functools.cached_property
+    def packed_prompt(self) -> bytes:
+        """The prompt as int32, which is checked, hashed and copied with no Python for each token."""
+        return struct.Struct(f"{len(self.prompt)}i").pack(*self.prompt)
+
     @property
     def constraint(self) -> tuple[str, str] | None:
         """The name and the text of its `json_schema`, `regex` or `grammar`."""
         return next(((name, text) for name in CONSTRAINTS if (text := getattr(self, name)) is not None), None)
 
-    @property
+    @functools.cached_property
     def max_length(self) -> int:
         """The most tokens that the row can come to, with the prompt."""
         return len(self.prompt) + int(self.max_new_tokens)
@@ -233,8 +242,12 @@ class Request:
         named = {name: getattr(self, name) or () for name in ("prompt", "logit_bias", "banned_tokens", "end_tokens")}
         named["stop_sequences"] = [token for sequence in self.stop_sequences for token in sequence]
         named["thinking"] = [self.thinking.end_token, *self.thinking.closing] if self.thinking else []
+        with contextlib.suppress(struct.error):  # A token beyond int32 is found the slow way.
+            prompt = np.frombuffer(self.packed_prompt, np.int32)
+            named["prompt"] = prompt.min().item(), prompt.max().item()
         for name, tokens in named.items():
-            check_tokens(name, tokens, vocab_size)
+            if tokens:
+                check_tokens(name, tokens, vocab_size)
         if self.top_logprobs > vocab_size:
             raise ValueError(f"top_logprobs={self.top_logprobs} is more than the model's {vocab_size} tokens; lower it")
         if len({*self.banned_tokens, *(named["end_tokens"] if self.min_new_tokens else ())}) == vocab_size:

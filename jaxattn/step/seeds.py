@@ -6,7 +6,6 @@ else. So it does not depend on the batch, and different prompts never share thei
 
 import hashlib
 import secrets
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -57,9 +56,9 @@ def spawn(seed: Any, count: int) -> list[int]:
     return [derive(seed, index) for index in range(count)]
 
 
-def request_key(seed: int, prompt: Sequence[int]) -> np.ndarray:
+def request_key(seed: int, packed_prompt: bytes) -> np.ndarray:
     """The data of a threefry key."""
-    return np.frombuffer(_hash(seed, np.asarray(prompt, "<i4").tobytes(), 8), "<u4")
+    return np.frombuffer(_hash(seed, packed_prompt, 8), "<u4")
 
 
 def derive(seed: int, index: int) -> int:

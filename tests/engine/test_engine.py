@@ -146,6 +146,7 @@ def test_what_can_never_fit_is_refused_and_the_engine_goes_on():
         lambda: engine.add(Request([1], max_new_tokens=21)): "needs 6 pages of 4, but pages=5",
         lambda: engine.add(Request([1] * 128)): "the prompt has 128 tokens.* max_length=128",
         lambda: engine.add(Request([VOCAB])): f"prompt holds token {VOCAB}",
+        lambda: engine.add(Request([1, -(2**70)])): f"prompt holds token -{2**70}",
         lambda: engine.add([1, 2]): r"request=\[1, 2\] must be a jaxattn.step.Request",
         lambda: engine.add(fits, samples=0): "samples=0",
         lambda: engine.generate([[1], [1] * 50], max_new_tokens=2): r"prompts\[1\]",

@@ -8,7 +8,7 @@ from flax import nnx
 
 from bench import workloads
 from jaxattn import Engine
-from jaxattn.engine import runner, sizing
+from jaxattn.engine import runner, scheduler, sizing
 from jaxattn.engine.ladder import Ladder, Shape
 from jaxattn.engine.placement import Placement
 from jaxattn.models import Decoder
@@ -26,23 +26,34 @@ def test_a_rung_saves_at_least_half_the_rows(batch, rows):
 
 def test_a_shape_follows_the_rows_and_the_backlog():
     choose = Ladder((16, 128, 512), 512, 8192).choose
-    shapes = [choose(17, backlog, can_wait=False, most_steps=9) for backlog in (0, 1, 7000)]
+    shapes = [choose(17, backlog, can_wait=False, steady_steps=9) for backlog in (0, 1, 7000)]
     assert shapes == [Shape(128, 0), Shape(128, 512), Shape(512, 8192)]
     assert [choose(512, backlog, can_wait=True).prefill_tokens for backlog in (200, 300)] == [0, 512]
 
 
-def test_a_burst_is_for_few_rows_with_no_prompt_and_enough_steps_to_go():
-    choose = functools.partial(Ladder((16, 512), 512, has_bursts=True).choose, can_wait=True)
-    assert choose(3, 0, most_steps=4) == Shape(16, 0, steps=4)
-    others = choose(3, 0, most_steps=3), choose(3, 1, most_steps=9), choose(17, 0, most_steps=9)
-    assert [shape.steps for shape in others] == [1, 1, 1]
+def test_a_burst_is_for_rows_with_few_prompt_tokens_and_enough_steps_to_go():
+    choose = functools.partial(Ladder((16, 512), 512, burst_rows=16).choose, can_wait=False)
+    assert choose(3, 0, steady_steps=4) == choose(3, 8, steady_steps=4, can_wait=True) == Shape(16, 0, steps=4)
+    others = choose(3, 0, steady_steps=3), choose(3, 1, steady_steps=9), choose(17, 0, steady_steps=9)
+    assert others == (Shape(16, 0), Shape(16, 512), Shape(512, 0))
 
 
-@pytest.mark.parametrize(("name", "outruns"), [("0.6B", True), ("3B", True), ("8B", False)])
-def test_small_models_outrun_the_host_of_a_gpu(name, outruns):
+def test_a_higher_rung_with_bursts_has_no_single_step_that_only_decodes():
+    choose = functools.partial(Ladder((16, 512), 512, burst_rows=512).choose, 17, 0, can_wait=False)
+    assert (choose(steady_steps=1), choose(steady_steps=0)) == (Shape(512, 0, steps=4), Shape(512, 512))
+
+
+@pytest.mark.parametrize(
+    ("name", "burst_rows", "bulk_share"), [("0.6B", 512, 0.3), ("3B", 512, 0.65), ("8B", 16, 0.75)]
+)
+def test_a_smaller_model_has_more_bursts_and_bulk_steps_on_a_gpu(name, burst_rows, bulk_share):
+    def ladder_on(platform):
+        placement = Placement(jax.sharding.get_mesh(), types.SimpleNamespace(platform=platform))
+        return Ladder.create(512, 4096, allow_bulk=True, array_bytes=sizing.array_bytes(model, placement))
+
     model = nnx.eval_shape(lambda: Decoder(workloads.config(name), rngs=nnx.Rngs(0)))
-    gpu, cpu = (Placement(jax.sharding.get_mesh(), types.SimpleNamespace(platform=x)) for x in ("gpu", "cpu"))
-    assert (sizing.outruns_host(model, gpu), sizing.outruns_host(model, cpu)) == (outruns, False)
+    assert (ladder_on("gpu").burst_rows, ladder_on("cpu").burst_rows) == (burst_rows, 0)
+    assert ladder_on("gpu").bulk_share == pytest.approx(bulk_share, abs=0.1)  # It is a rough estimate.
 
 
 def watched(engine):
@@ -56,7 +67,7 @@ def watched(engine):
 
 @pytest.fixture
 def engine(monkeypatch):
-    ladder = Ladder((1, 4), prefill_tokens=8, bulk_tokens=32, has_bursts=True)
+    ladder = Ladder((1, 4), prefill_tokens=8, bulk_tokens=32, burst_rows=4)
     monkeypatch.setattr(Ladder, "create", lambda *_, **__: ladder)
     return Engine(TOY, max_length=200, max_batch=4, page_size=4, cache_dtype=jnp.float32)
 
@@ -68,15 +79,43 @@ def test_an_engine_goes_through_every_shape_with_the_same_tokens_and_no_compilat
         completions = engine.generate(prompts, max_new_tokens=limits) + engine.generate([[2] * 9], max_new_tokens=2)
     requests = [Request(p, max_new_tokens=n) for p, n in zip([*prompts, [2] * 9], [*limits, 2], strict=True)]
     assert_greedy(TOY, requests, completions)
-    assert set(shapes) == {(4, 32, 1), (4, 8, 1), (4, 0, 1), (4, 0, 4), (1, 8, 1), (1, 0, 1), (1, 0, 4)}
+    assert set(shapes) == {(4, 32, 1), (4, 8, 1), (4, 0, 4), (1, 8, 1), (1, 0, 1), (1, 0, 4)}
     assert shapes.count(Shape(1, 0, steps=4)) > 5  # The long tail.
 
 
-def test_no_burst_keeps_a_row_from_a_request_that_waits(engine):
+def test_no_call_follows_those_that_finish_a_job(engine):
     shapes = watched(engine)
-    engine.generate([[token] for token in range(12)], max_new_tokens=[4, 4, 4, 100] + [4] * 8, end_tokens=())
-    first_burst = next(i for i, shape in enumerate(shapes) if shape.steps > 1)
-    assert first_burst >= 12  # Three rounds of three short requests come before the last has started.
+    engine.generate([[1], [2]], max_new_tokens=9)
+    assert shapes == [Shape(4, 8), Shape(4, 0, steps=4), Shape(4, 0, steps=4)]
+
+
+def test_a_stop_within_a_burst_drops_the_rest(engine):
+    [whole] = engine.generate([[1]], max_new_tokens=12, top_logprobs=2)
+    for end in range(2, 7):
+        [cut] = engine.generate([[1]], max_new_tokens=12, top_logprobs=2, stop_sequences=[whole.tokens[:end]])
+        assert (cut.tokens, cut.top_tokens) == (whole.tokens[:end], whole.top_tokens[:end])
+        assert (len(cut.logprobs), cut.finish_reason) == (end, "stop_sequence")
+
+
+@pytest.mark.parametrize(
+    ("short", "queued", "length", "is_held"),
+    [(1, 9, 3, True), (2, 9, 3, False), (1, 1, 3, False), (1, 9, 32, False)],
+    ids=["held", "enough rows are free", "the queue fits", "the prompt fills a step"],
+)
+def test_a_long_queue_waits_for_a_larger_intake_but_not_for_long(engine, monkeypatch, short, queued, length, is_held):
+    monkeypatch.setattr(scheduler, "MOST_HELD_SHARE", 1 / 2)
+    requests = [Request([row], max_new_tokens=2 if row < short else 150) for row in range(4)]
+    requests += [Request(prompt, max_new_tokens=2) for prompt in random_prompts(0, [length] * queued)]
+    shapes, completions = watched(engine), {}
+    ids = [engine.add(request)[0] for request in requests]
+    while ids[4] not in completions:
+        completions |= engine.poll()
+    steps = sum(shape.steps for shape in shapes)
+    assert (steps > scheduler.MOST_HELD_STEPS, steps < 2 * scheduler.MOST_HELD_STEPS) == (is_held, True)
+    while engine.is_busy:
+        completions |= engine.poll()
+    assert list(dict.fromkeys(id for id in completions if id > 3)) == ids[4:]
+    assert_greedy(TOY, requests, [completions[id] for id in ids])
 
 
 def test_the_backlog_of_cancelled_prompts_holds_nobody_up(engine):

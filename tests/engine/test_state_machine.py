@@ -118,7 +118,7 @@ class Calls(stateful.RuleBasedStateMachine):
 def test_every_completion_is_that_of_the_model_alone_and_no_page_is_lost(setup, monkeypatch):
     if isinstance(setup[1], DraftHead):  # Its state has to follow the rows from rung to rung.
         monkeypatch.setattr(ladder, "RUNGS", (1,))
-    monkeypatch.setattr(sizing, "outruns_host", lambda *_: True)  # so that it has bursts, as on a GPU
+    monkeypatch.setattr(sizing, "array_bytes", lambda *_: 1)  # so that it has bursts, as on a GPU
     seen = collections.Counter()
     settings = hypothesis.settings(
         max_examples=12, stateful_step_count=30, phases=[hypothesis.Phase.generate]

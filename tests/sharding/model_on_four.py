@@ -227,7 +227,7 @@ def test_an_engine_without_a_mesh_goes_to_its_committed_weights_or_the_default_d
 
 @pytest.mark.parametrize("kind", ["explicit", slow("auto")])
 def test_an_engine_keeps_to_its_mesh_reuses_prefixes_and_takes_new_weights_without_compiling(kind, monkeypatch):
-    monkeypatch.setattr(sizing, "outruns_host", lambda *_: True)  # As on GPUs, so that four of the steps are a burst.
+    monkeypatch.setattr(sizing, "array_bytes", lambda *_: 1)  # As on GPUs, so that four of the steps are a burst.
     prompts, sizes = [list(range(40))], {"max_length": 64, "max_batch": 2, "page_size": 16, "cache_dtype": jnp.float32}
     with on_mesh(kind, model=4):
         model = small_model(4, "model")

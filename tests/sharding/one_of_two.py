@@ -21,7 +21,7 @@ if __name__ == "__main__":
         cluster_detection_method="deactivate",
         coordinator_bind_address=address,
     )
-    sizing.outruns_host = lambda *_: True  # as on GPUs, where so small a model decodes in bursts
+    sizing.array_bytes = lambda *_: 1  # as on GPUs, where so small a model decodes in bursts
     if index == 1:
         sizing.HOST_CACHE_BYTES = 2**14  # the processes have to agree on a pool, though their memory differs
     with jax.set_mesh(jax.make_mesh((4,), ("model",))):

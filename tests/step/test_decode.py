@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jaxattn.attention import paged_attention
 from jaxattn.cache import append_kv
 from jaxattn.step import Capacity, Drafter, DraftModel, Request, State, Status, compiler_options, run_steps, step
-from jaxattn.step.admission import ENTRIES_PER_CALL
+from jaxattn.step.admission import ENTRIES_PER_ROW, LEAST_ROWS_PER_CALL
 from jaxattn.step.advance import adapt_draft_length
 from tests.slow import slow
 from tests.step.toys import HEAD_DIM, NEARLY_TOY, TOY, Toy, decode_greedily, log_softmax, mixed_requests, random_prompts
@@ -340,8 +340,9 @@ def test_a_loop_of_ones_own_works_in_64_bit_mode():
 
 
 def test_admission_leaves_the_old_state_whole_and_takes_more_rows_and_tokens_than_one_call_carries():
-    capacity = Capacity(batch=40, max_length=ENTRIES_PER_CALL + 100, pages=300)
-    empty, prompts = State.create(TOY, capacity), random_prompts(0, [ENTRIES_PER_CALL - 1, *range(1, 40)])
+    entries = LEAST_ROWS_PER_CALL * ENTRIES_PER_ROW
+    capacity = Capacity(batch=40, max_length=entries + 100, pages=300)
+    empty, prompts = State.create(TOY, capacity), random_prompts(0, [entries - 1, *range(1, 40)])
     options = {"banned_tokens": [3, 1, 2], "logit_bias": {5: 0.5, 4: -2.0}}  # The first row's bans straddle two calls.
     rows = jax.device_get(empty.admit({39 - i: Request(prompt, **options) for i, prompt in enumerate(prompts)}).rows)
     assert rows.banned_tokens[:, :3].tolist() == [[3, 1, 2]] * 40
