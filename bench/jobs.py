@@ -20,6 +20,7 @@ from bench import workloads
 from bench.breakdown import breakdown
 from bench.timing import write_results
 from jaxattn import Engine
+from jaxattn.engine.job import OnUpdate
 from jaxattn.models import Decoder
 
 PROFILED_TOKENS = 100
@@ -29,7 +30,7 @@ def random_model(name: str, context: int = workloads.CONTEXT) -> Decoder:
     return jax.block_until_ready(Decoder(workloads.config(name, max_length=context), rngs=nnx.Rngs(0)))
 
 
-def run(engine: Engine, job: workloads.Job) -> dict[str, object]:
+def run(engine: Engine, job: workloads.Job, on_update: OnUpdate | None = None) -> dict[str, object]:
     runner, shapes, preemptions = engine._loop.runner, collections.Counter(), engine._loop.preemptions
     begin, burst = runner.begin, runner.burst
 
@@ -44,7 +45,7 @@ def run(engine: Engine, job: workloads.Job) -> dict[str, object]:
     options = {"max_new_tokens": job.new_tokens, "samples": job.samples, "temperature": workloads.TEMPERATURE}
     with mock.patch.multiple(runner, begin=counted_begin, burst=counted_burst):
         start = time.perf_counter()
-        completions = engine.generate(job.prompts, progress=False, **options, **dict(job.options))
+        completions = engine.generate(job.prompts, on_update=on_update, progress=False, **options, **dict(job.options))
         seconds = time.perf_counter() - start
     if [len(completion.tokens) for completion in completions[:: job.samples]] != job.new_tokens:
         raise RuntimeError("some completion has the wrong length")
@@ -72,10 +73,15 @@ def main() -> None:
     model = random_model(args.model, max(workloads.CONTEXT, next_power_of_2(longest)))
     # Other runs must not replace the record of the defaults.
     record = ["jobs", args.model, *[args.cache_dtype] * (args.cache_dtype != "int8"), *["some"] * bool(args.jobs)]
-    start = time.perf_counter()
+    start, updates = time.perf_counter(), []
     engine = Engine(model, cache_dtype=args.cache_dtype)
-    run(engine, workloads.WARM_UP)
-    results = {"start_up_seconds": time.perf_counter() - start, "pages": engine._capacity.pool_pages(None), "jobs": {}}
+    run(engine, workloads.WARM_UP, on_update=lambda *_: updates.append(time.perf_counter()))
+    results = {
+        "first_token_seconds": updates[0] - start,
+        "start_up_seconds": time.perf_counter() - start,  # A first job returns when all compilation is over.
+        "pages": engine._capacity.pool_pages(None),
+        "jobs": {},
+    }
     print(results, flush=True)
     for name in names:
         results["jobs"][name] = run(engine, jobs[name])

@@ -40,8 +40,8 @@ from jaxattn.step.request import MAX_LENGTH
 class Engine:
     """Decodes requests with continuous batching, and keeps their pages for later requests that begin alike.
 
-    It compiles when it first runs and when it first scores, and never again. Call it from one thread at a time; under a
-    mesh that spans processes, make the same calls in each.
+    It compiles during its first job and when it first scores, and never again. Call it from one thread at a time; under
+    a mesh that spans processes, make the same calls in each.
 
     Args:
         model: Any `jaxattn.step.Model`.
@@ -126,6 +126,8 @@ class Engine:
         if self._jobs:
             raise RuntimeError("poll was called from on_update, and would take the job's completions; call it after")
         self._loop.advance()
+        if any(self._ledger.samples[id].is_finished for id in self._ledger.changed):
+            self._loop.finish_compiling()
         completions = {id: self._ledger.samples[id].snapshot() for id in sorted(self._ledger.changed)}
         self._ledger.mark_reported(completions)
         return completions

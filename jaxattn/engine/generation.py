@@ -86,6 +86,7 @@ def _engine_for(model: Model, requests: Sequence[Request], rows: int, **options:
     batch = sizing.batch_for(rows, sizing.most_rows(model, drafter, options.get("max_batch"), length))
     options.update(max_length=length, max_batch=batch)
     engine = Engine(model, **options)
+    engine._loop.will_rehearse = False
     try:
         yield engine
     finally:

@@ -30,6 +30,7 @@ def run_job(ledger: Ledger, samples: Sequence[Tracked], on_update: OnUpdate | No
                     if on_update or ledger.samples[id].is_finished:
                         report(ledger.samples[id])
                 bar.update(len(finished) - bar.n)
+        ledger.loop.finish_compiling()
         completions = [finished[id] for id in indices]
         ledger.mark_reported(finished)
     except BaseException as error:

@@ -5,6 +5,7 @@ and each one adds to its start-up.
 """
 
 import dataclasses
+import itertools
 import math
 from typing import NamedTuple, Self
 
@@ -78,6 +79,11 @@ class Ladder:
         burst = [Shape(rows, 0, BURST_STEPS)] if rows <= self.burst_rows else []
         single = [Shape(rows, 0)] if rows == self.rows[0] or not burst else []
         return [*bulk, Shape(rows, self.prefill_tokens), *single, *burst]
+
+    def moves(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The way from one rung to another. Each move is a program, so there are only those between neighbours."""
+        passed = [rung for rung in self.rows if min(start, stop) <= rung <= max(start, stop)]
+        return list(itertools.pairwise(passed if start < stop else passed[::-1]))
 
     def choose(self, rows: int, backlog: int, *, can_wait: bool, steady_steps: int = 0) -> Shape:
         """The shape for this many rows with this many prompt tokens to feed. Any would advance every row.

@@ -1,20 +1,29 @@
 """The host's loop: it keeps the device supplied with steps, and hands their reports to the tasks."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxattn.engine.arguments import check_not_donated
 from jaxattn.engine.constraints import token_mask
+from jaxattn.engine.ladder import Shape
 from jaxattn.engine.prefix_cache import PageDigests, reads_prompt_lengths
-from jaxattn.engine.report import PendingReports, Report
+from jaxattn.engine.report import PendingReports
 from jaxattn.engine.runner import CALLS_IN_FLIGHT, Runner
-from jaxattn.engine.scheduler import Entry, Scheduler, Task
+from jaxattn.engine.scheduler import Entry, Intake, Scheduler, Task
 from jaxattn.engine.signals import signals_deferred
+
+
+class _Plan(NamedTuple):
+    """The next call, and the tasks that start with it."""
+
+    shape: Shape
+    intake: Intake
 
 
 @dataclasses.dataclass
@@ -37,7 +46,9 @@ class Loop:
         self.queue = collections.deque[Task]()
         self.preemptions = self.evictions = 0
         self.will_score = False  # Scoring is compiled only for a job that needs it.
+        self.will_rehearse = runner.placement.platform != "cpu"  # It pays only if more jobs follow.
         self._scheduler: Scheduler | None = None
+        self._plan: _Plan | None = None  # It is kept only while its programs compile.
         self._calls = collections.deque[_Call]()
         self._backlog, self._room = 0, np.zeros(0, int)  # As last reported.
         self._held_steps = 0  # Since the scheduler last looked for tasks to start.
@@ -47,7 +58,7 @@ class Loop:
         with signals_deferred():
             if self._scheduler:
                 self.queue.extendleft(reversed(self._scheduler.taken))
-            self._scheduler = None
+            self._scheduler = self._plan = None
             self._calls.clear()
             self.runner.stop()
 
@@ -55,20 +66,36 @@ class Loop:
         """Deal with the next call's reports, if any task is unfinished. No exception leaves the loop unusable."""
         if self._scheduler is None and all(task.is_finished for task in self.queue):
             return self.queue.clear()
-        try:
+        with self._recovering():
             scheduler = self._scheduler = self._scheduler or self._start()
             if self.will_score:
                 self.runner.compile_scoring()
-            with signals_deferred():
-                scheduler.vacate_finished()
-                while len(self._calls) < CALLS_IN_FLIGHT and not self._is_halfway() and self._launch(scheduler):
-                    self._end_step()
-            if self._calls and (pending := self._calls[0].reports):
-                report, scores = pending.wait(), jax.device_get(self._calls[0].scores)
-                report = report._replace(output=self.runner.read(report.output), scores=scores)
+            self._supply(scheduler)
+            if self._plan and not self._calls:  # Tokens that are on their way do not wait for the compiler.
+                self._compile_plan()
+                self._supply(scheduler)
+            if self._calls:
+                self._collect(scheduler)
+
+    def finish_compiling(self) -> None:
+        """Until this is first called, a call waits for its own programs. Afterwards none waits."""
+        if self.runner.is_compiled or not (scheduler := self._scheduler):
+            return
+        with self._recovering():
+            self._compile_plan()
+            self.runner.compile_rest()
+            if self.will_rehearse and all(task.is_finished for task in scheduler.taken):
+                while self._calls:
+                    self._collect(scheduler)
                 with signals_deferred():
-                    self._collect(scheduler, report, self._calls.popleft().entries)
-                    self._end_step()
+                    scheduler.vacate_finished()
+                    self.runner.admit(scheduler.place([]))
+                    self.runner.rehearse()
+
+    @contextlib.contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
         except Exception:
             self.restart()
             program = self.runner.program.unflatten()
@@ -92,29 +119,54 @@ class Loop:
         windows = [pool.window for pool in runner.state.pools]
         return Scheduler(capacity, windows, capacity.batch // self._rows_per_task, digests)
 
-    def _launch(self, scheduler: Scheduler) -> bool:
-        """Start what can start. If anything is to run, give the device a burst or the first half of a step."""
-        runner, ladder, (backlog, room) = self.runner, self.runner.ladder, self._expected()
+    def _supply(self, scheduler: Scheduler) -> None:
+        """Give the device as many calls as it may have in flight, if their programs are ready."""
+        with signals_deferred():
+            scheduler.vacate_finished()
+            while len(self._calls) < CALLS_IN_FLIGHT and not self._is_halfway():
+                self._plan = self._plan or self._next_plan(scheduler)
+                if not self._plan or not self.runner.is_ready(self._plan.shape):
+                    return
+                plan, self._plan = self._plan, None
+                self._launch(scheduler, *plan)
+                self._end_step()
+
+    def _next_plan(self, scheduler: Scheduler) -> _Plan | None:
+        """Take the tasks that can start, and choose a shape. There is no plan if another call would be of no use."""
+        ladder, (backlog, room) = self.runner.ladder, self._expected()
         backlog *= bool(scheduler.running)  # No report follows the cancelling of the last task.
         # A step that takes any prompts costs a small model a good part of what a full one does.
         may_hold = ladder.always_bursts and backlog <= ladder.prefill_tokens
         is_holding = may_hold and scheduler.should_hold(self.queue, ladder.most_tokens - backlog, self._held_steps)
         most_tokens = ladder.most_tokens + ladder.rows[-1] - self._rows_per_task * len(scheduler.running)
         intake = scheduler.take(self.queue, 0 if is_holding else most_tokens - backlog, room)
+        rows = self._rows_per_task * (len(scheduler.running) + len(intake.entries))
+        if not rows:
+            self.runner.admit(scheduler.place([]))  # The last rows give their pages back.
+            return None
         steps = scheduler.steps_to_go(self.queue) - sum(call.steps for call in self._calls)
         if self._calls and steps <= 0 and len(scheduler.taken) == len(scheduler.running) and not self.queue:
-            return False  # The calls in flight finish everything.
-        rows = self._rows_per_task * (len(scheduler.running) + len(intake.entries))
+            return None
         can_wait = bool(self.queue) and not scheduler.has_followers
         may_burst = rows <= ladder.burst_rows and not intake.entries and not scheduler.needs_every_step
         shape = ladder.choose(rows, backlog + intake.tokens, can_wait=can_wait, steady_steps=may_burst * max(steps, 1))
         self._held_steps = self._held_steps + shape.steps if is_holding else 0
+        return _Plan(shape, intake)
+
+    def _compile_plan(self) -> None:
+        """Wait for its programs. A bulk step may turn out not to fit, and then an ordinary one takes its place."""
+        while self._plan and not self.runner.is_ready(shape := self._plan.shape):
+            self.runner.compile(shape)
+            if shape not in self.runner.ladder.shapes(shape.rows):
+                self._plan = self._plan._replace(shape=Shape(shape.rows, self.runner.ladder.prefill_tokens))
+
+    def _launch(self, scheduler: Scheduler, shape: Shape, intake: Intake) -> None:
+        """Start the tasks, and give the device a burst or the first half of a step."""
+        runner = self.runner
         if shape.rows != runner.state.capacity.batch:
             runner.resize(shape.rows, scheduler.compact(shape.rows))
         runner.admit(scheduler.place(intake.entries))
-        if not rows:
-            return False
-        idle_rows = shape.rows - rows  # They lend their places to prompts.
+        idle_rows = shape.rows - self._rows_per_task * len(scheduler.running)  # They lend their places to prompts.
         fed = shape.prefill_tokens and shape.prefill_tokens + idle_rows
         call = _Call(dict(scheduler.running), shape.steps, intake.tokens - fed, intake.pages)
         if shape.steps > 1:
@@ -123,7 +175,6 @@ class Loop:
             runner.begin(shape.prefill_tokens)
             call.scores = runner.score() if any(entry.admission.is_held for entry in call.entries.values()) else None
         self._calls.append(call)
-        return True
 
     def _expected(self) -> tuple[int, np.ndarray]:
         """The backlog and the room after the calls in flight. A wrong guess costs only time."""
@@ -145,7 +196,14 @@ class Loop:
             elif len(self._calls) == 1:
                 call.reports = self.runner.end(token_mask(constraints, state.capacity.batch, state.vocab_size))
 
-    def _collect(self, scheduler: Scheduler, report: Report, entries: dict[int, Entry]) -> None:
-        preemptions, evictions = scheduler.collect(report, entries, self.runner.clock())
-        self.preemptions, self.evictions = self.preemptions + preemptions, self.evictions + evictions
-        self._backlog, self._room = int(report.backlog), report.room
+    def _collect(self, scheduler: Scheduler) -> None:
+        """Wait for the oldest call, and hand its report to the tasks."""
+        call = self._calls[0]
+        assert call.reports, "only a later step waits halfway"
+        report = call.reports.wait()
+        report = report._replace(output=self.runner.read(report.output), scores=jax.device_get(call.scores))
+        with signals_deferred():
+            preemptions, evictions = scheduler.collect(report, self._calls.popleft().entries, self.runner.clock())
+            self.preemptions, self.evictions = self.preemptions + preemptions, self.evictions + evictions
+            self._backlog, self._room = int(report.backlog), report.room
+            self._end_step()

@@ -93,7 +93,7 @@ def _begin(flat: Flat, state: State, *, prefill_tokens: int) -> tuple[State, Any
 def _end(
     flat: Flat, state: State, begun: Any, hidden: Any, token_mask: jax.Array, spent: PendingReports
 ) -> tuple[State, PendingReports]:
-    state, output = flat.unflatten().end(state, begun, hidden, token_mask)
+    state, output = _second_half(flat, state, begun, hidden, token_mask)
     outputs = jax.tree.map(lambda x: x[None], output)
     return state, make_report(outputs, state.rows, state.pools).written_over(spent)
 
@@ -105,10 +105,18 @@ def _burst(
     program: Program = flat.unflatten()
 
     def step(state: State, _: None) -> tuple[State, Any]:
-        return program.end(*program.begin(state, prefill=False), token_mask)
+        state, begun, hidden = program.begin(state, prefill=False)
+        hidden = hidden if program.drafter else None
+        ended, output = _second_half(flat, state.replace(caches=[]), begun, hidden, token_mask)
+        return ended.replace(caches=state.caches), output
 
     state, outputs = jax.lax.scan(step, state, length=steps)
     return state, make_report(outputs, state.rows, state.pools).written_over(spent)
+
+
+@jax.jit(inline=True)  # so that a rung's step and its burst trace it once between them
+def _second_half(flat: Flat, state: State, begun: Any, hidden: Any, token_mask: jax.Array) -> tuple[State, Any]:
+    return flat.unflatten().end(state, begun, hidden, token_mask)
 
 
 def _score(flat: Flat, state: State, begun: Any, hidden: Any) -> Any:
@@ -122,5 +130,15 @@ def blank_report(flat: Flat, rows: Rows, pools: Pools, steps: int = 1) -> Pendin
 
 
 @jax.jit
-def resize_rows(rows: Rows, pools: Pools, drafter_state: Any, sources: jax.Array) -> tuple[Rows, Pools, Any]:
-    return *select_rows(rows, pools, sources), jax.tree.map(lambda x: x[sources], drafter_state)
+def resize_rows(state: State, sources: jax.Array) -> State:
+    """For a state without its caches, which would be copied."""
+    rows, pools = select_rows(state.rows, state.pools, sources)
+    memory = state.memory.replace(state=jax.tree.map(lambda x: x[sources], state.memory.state))
+    capacity = dataclasses.replace(state.capacity, batch=len(sources))
+    return state.replace(rows=rows, pools=pools, memory=memory, capacity=capacity)
+
+
+def with_caches(state: State, source: State | None) -> State:
+    """`state` with the model's and the drafter's caches of `source`, or with none."""
+    caches, drafters = (source.caches, source.memory.caches) if source else ([], [])
+    return state.replace(caches=caches, memory=state.memory.replace(caches=drafters))

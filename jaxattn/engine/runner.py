@@ -5,24 +5,32 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxattn.device.memory import free_bytes
+from jaxattn.engine.compiler import Compiler
 from jaxattn.engine.ladder import Ladder, Shape
 from jaxattn.engine.placement import Placement
-from jaxattn.engine.program import Flat, Program, blank_report, create_state, jitted, resize_rows
+from jaxattn.engine.program import Flat, Program, blank_report, create_state, jitted, resize_rows, with_caches
 from jaxattn.engine.report import PendingReports
-from jaxattn.step import Capacity
-from jaxattn.step.admission import Admission, admit
+from jaxattn.step import Capacity, State
+from jaxattn.step.admission import Admission, admit, lower_admit
 from jaxattn.step.decode import mask_words
 
 # Of a step or a burst. The later ones keep the device busy while the host deals with the first, but each delays the
 # reuse of a row.
 CALLS_IN_FLIGHT = 2
+
+
+class _Key(NamedTuple):
+    """Names a program. Its `size` is the prompt tokens of a step, the steps of a burst, or the rows to resize to."""
+
+    function: Literal["begin", "score", "end", "burst", "admit", "resize"]
+    rows: int
+    size: int = 0
 
 
 class _Buffers(NamedTuple):
@@ -37,6 +45,7 @@ class Runner:
 
     Attributes:
         capacity: That of the ladder's last rung, at which the state starts.
+        is_compiled: Whether all that it will ever run, but scoring, has been compiled.
     """
 
     def __init__(
@@ -50,22 +59,18 @@ class Runner:
         self._has_drafter = program.drafter is not None
         self._begun: Any = None  # Between the halves of a step, the first's other results.
         self._buffers: dict[tuple[int, int], _Buffers] = {}  # By rows and steps.
-        self._scoring_arguments: list[tuple[Any, ...]] = []  # Abstract, for each program that has yet to be compiled.
-        self._is_compiled, self._compile_seconds = False, 0.0
+        self.is_compiled, self._compile_seconds = False, 0.0
+        self._compiler = Compiler(self._all_keys())
 
     def clock(self) -> float:
         """Seconds, on a clock that stands still during compilation."""
         return time.perf_counter() - self._compile_seconds
 
     def start(self) -> None:
-        """Make an empty state. The first time, also compile everything that the runner will ever run, but scoring."""
+        """Make an empty state."""
         self.stop()
-        if self._is_compiled:
-            return self._create_state()
-        with self._compiling() as threads:
-            self._create_state()
-            self._compile(threads)
-        self._is_compiled = True
+        with self._clock_stopped(), self.placement.entered():
+            self.state = self.placement.commit(create_state(self.program, self.capacity))
 
     def stop(self) -> None:
         """Give the state's memory back, once the device has finished with it."""
@@ -80,17 +85,11 @@ class Runner:
         self.program = Flat(jax.device_put(new.leaves, committed), new.structure)
 
     def resize(self, batch: int, sources: Sequence[int] = ()) -> None:
-        """Move to another rung, one at a time, with the rows `sources` first and the others empty."""
-        while (state := self.state).capacity.batch != batch:
-            rung = self.ladder.rows.index(state.capacity.batch)
-            size = self.ladder.rows[rung + 1 if batch > state.capacity.batch else rung - 1]
+        """Move to another rung, with the rows `sources` first and the others empty."""
+        for _, size in self.ladder.moves(self.state.capacity.batch, batch):
             padded = np.array([*sources, *[-1] * (size - len(sources))], np.int32)
             with self.placement.entered():
-                rows, pools, kept = resize_rows(state.rows, state.pools, state.memory.state, padded)
-            capacity = dataclasses.replace(state.capacity, batch=size)
-            self.state = state.replace(
-                rows=rows, pools=pools, memory=state.memory.replace(state=kept), capacity=capacity
-            )
+                self.state = with_caches(resize_rows(with_caches(self.state, None), padded), self.state)
             sources = range(len(sources))
 
     def admit(self, admissions: Mapping[int, Admission | None]) -> None:
@@ -104,14 +103,6 @@ class Runner:
         with self.placement.entered():
             self.state, self._begun = self._jitted.begin(self.program, self.state, prefill_tokens=prefill_tokens)
 
-    def compile_scoring(self) -> None:
-        """For every shape, unless that is done. Call it after `start`."""
-        if self._scoring_arguments:
-            with self._compiling() as threads, self.placement.entered():
-                lowered = (self._jitted.score.lower(self.program, *arguments) for arguments in self._scoring_arguments)
-                list(threads.map(lambda x: x.compile(), lowered))
-            self._scoring_arguments = []
-
     def score(self) -> Any:
         """Between the halves of a step, the scores of its held rows."""
         with self.placement.entered():
@@ -120,30 +111,60 @@ class Runner:
     def end(self, token_mask: np.ndarray | None) -> PendingReports:
         """Queue the second half. The mask is needed if any row is constrained."""
         (begun, hidden), self._begun = self._begun, None
+        buffers, hidden = self._lasting(steps=1), hidden if self._has_drafter else None
+        mask = buffers.no_mask if token_mask is None else self._upload(token_mask)
         with self.placement.entered():
-            state, reports = self._jitted.end(*self._end_arguments(begun, hidden, token_mask))
+            state = self.state.replace(caches=[])
+            state, reports = self._jitted.end(self.program, state, begun, hidden, mask, buffers.reports[0])
         self.state = state.replace(caches=self.state.caches)
         return self._send(reports, steps=1)
 
     def burst(self, steps: int) -> PendingReports:
         """Queue whole decoding steps, in which no row is constrained or scored."""
+        spent, mask = self._lasting(steps)
         with self.placement.entered():
-            self.state, reports = self._jitted.burst(*self._burst_arguments(steps), steps=steps)
+            self.state, reports = self._jitted.burst(self.program, self.state, mask, spent[0], steps=steps)
         return self._send(reports, steps)
+
+    def is_ready(self, shape: Shape) -> bool:
+        """Whether a call of this shape can be queued without waiting for the compiler."""
+        return self.is_compiled or all(key in self._compiler.awaited for key in self._keys_to_reach(shape))
+
+    def compile(self, shape: Shape) -> None:
+        """Wait for the programs that a call of this shape needs. The ladder loses a bulk step that does not fit."""
+        self._wait(self._keys_to_reach(shape))
+
+    def compile_scoring(self) -> None:
+        """For every shape, unless that is done."""
+        keys = [key._replace(function="score") for key in self._all_keys() if key.function == "begin"]
+        if any(key not in self._compiler.awaited for key in keys):
+            self._wait(keys)
+
+    def compile_rest(self) -> None:
+        """Wait for every program but those that score."""
+        self._wait(self._all_keys())
+        self.is_compiled = True
+
+    def rehearse(self) -> None:
+        """Run every program, with all rows empty. On a GPU, each one's first call takes as long as several steps."""
+        start, rungs = self.state.capacity.batch, self.ladder.rows
+        with self._clock_stopped():
+            self.resize(rungs[-1])
+            for rows in reversed(rungs):
+                self.resize(rows)
+                self.admit({0: None})
+                for shape in self.ladder.shapes(rows):
+                    if shape.steps > 1:
+                        self.burst(shape.steps).wait()
+                    else:
+                        self.begin(shape.prefill_tokens)
+                        self.end(None).wait()
+            self.resize(start)
 
     def _send(self, reports: PendingReports, steps: int) -> PendingReports:
         """Starts their copy to the host. They replace the buffer that they were written in."""
         self._lasting(steps).reports.append(reports)
         return jax.copy_to_host_async(reports)
-
-    def _end_arguments(self, begun: Any, hidden: Any, token_mask: np.ndarray | None = None) -> tuple[Any, ...]:
-        buffers, hidden = self._lasting(steps=1), hidden if self._has_drafter else None
-        mask = buffers.no_mask if token_mask is None else self._upload(token_mask)
-        return self.program, self.state.replace(caches=[]), begun, hidden, mask, buffers.reports[0]
-
-    def _burst_arguments(self, steps: int) -> tuple[Any, ...]:
-        buffers = self._lasting(steps)
-        return self.program, self.state, buffers.no_mask, buffers.reports[0]
 
     def _lasting(self, steps: int) -> _Buffers:
         if (rows := self.state.capacity.batch, steps) not in self._buffers:
@@ -159,50 +180,69 @@ class Runner:
         """To wherever the rows are, which is whole on each of the engine's devices."""
         return jax.make_array_from_callback(array.shape, self.state.rows.length.sharding, lambda index: array[index])
 
-    def _create_state(self) -> None:
-        with self.placement.entered():
-            self.state = self.placement.commit(create_state(self.program, self.capacity))
-
     @contextlib.contextmanager
-    def _compiling(self) -> Iterator[ThreadPoolExecutor]:
-        """Stops the clock, and lends threads on which programs compile side by side."""
-        threads, began = ThreadPoolExecutor(), time.perf_counter()
+    def _clock_stopped(self) -> Iterator[None]:
+        began = time.perf_counter()
         try:
-            yield threads
+            yield
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for them.
             self._compile_seconds += time.perf_counter() - began
 
-    def _compile(self, threads: ThreadPoolExecutor) -> None:
-        """The steps compile on the threads, while the small programs are run once. Later calls hit JAX's cache."""
-        begins, others, self._scoring_arguments = {}, [], []
+    def _keys(self, shape: Shape) -> list[_Key]:
+        """The programs of a call."""
+        if shape.steps > 1:
+            return [_Key("burst", shape.rows, shape.steps)]
+        # Without a drafter, all the steps of a rung have the same second half.
+        ending = shape if self._has_drafter else self.ladder.shapes(shape.rows)[0]
+        return [_Key("begin", shape.rows, shape.prefill_tokens), _Key("end", ending.rows, ending.prefill_tokens)]
 
-        def submit(function: Any, arguments: tuple[Any, ...], **static: int) -> None:
-            others.append(threads.submit(function.lower(*arguments, **static).compile))
+    def _keys_to_reach(self, shape: Shape) -> list[_Key]:
+        moves = self.ladder.moves(self.state.capacity.batch, shape.rows)
+        return [*self._keys(shape), _Key("admit", shape.rows), *(_Key("resize", *move) for move in moves)]
 
-        for rows in reversed(self.ladder.rows):
-            self.resize(rows)
-            for number, shape in enumerate(self.ladder.shapes(rows)):
-                with self.placement.entered():
-                    if shape.steps > 1:
-                        submit(self._jitted.burst, self._burst_arguments(shape.steps), steps=shape.steps)
-                        continue
-                    lowered = self._jitted.begin.lower(self.program, self.state, prefill_tokens=shape.prefill_tokens)
-                    begins[shape] = threads.submit(lowered.compile)
-                    begun, hidden = _abstract(lowered.out_info[1], self.state.rows.length.sharding)
-                    if self._has_drafter or number == 0:
-                        submit(self._jitted.end, self._end_arguments(begun, hidden))
-                self._scoring_arguments.append((_abstract(self.state.replace(caches=[])), begun, hidden))
-        for rows in self.ladder.rows:
-            self.resize(rows)
-            self.admit({0: None})
-        for compiled in (*begins.values(), *others):
-            compiled.result()
-        if self.ladder.bulk_tokens:  # A model of the user's own may need any amount of memory for so many tokens.
-            bulk: Any = begins[Shape(self.capacity.batch, self.ladder.bulk_tokens)].result()
-            if bulk.memory_analysis().temp_size_in_bytes > self.placement.least(free_bytes) / 2:
+    def _all_keys(self) -> list[_Key]:
+        """Those of the steps come first, since they take longest."""
+        rungs, moves = self.ladder.rows, self.ladder.moves
+        steps = [key for rows in reversed(rungs) for shape in self.ladder.shapes(rows) for key in self._keys(shape)]
+        resizes = [_Key("resize", *move) for move in moves(rungs[0], rungs[-1]) + moves(rungs[-1], rungs[0])]
+        return [*steps, *(_Key("admit", rows) for rows in rungs), *resizes]
+
+    def _wait(self, keys: list[_Key]) -> None:
+        bulk = _Key("begin", self.capacity.batch, self.ladder.bulk_tokens)
+        is_unchecked = bulk.size and bulk in keys and bulk not in self._compiler.awaited
+        with self._clock_stopped(), self.placement.entered():
+            self._compiler.wait(keys, self._lower)
+        if is_unchecked:  # A model of the user's own may need any amount of memory for so many tokens.
+            memory: Any = self._compiler.awaited[bulk].memory_analysis()
+            if memory.temp_size_in_bytes > self.placement.least(free_bytes) / 2:
                 self.ladder = dataclasses.replace(self.ladder, bulk_tokens=0)
 
+    def _lower(self, key: _Key) -> jax.stages.Lowered:
+        """The program for the arguments that it will get, on whichever rung the state is now."""
+        program, state, whole = self.program, self._abstract_state(key.rows), self.state.rows.length.sharding
+        if key.function == "admit":
+            return lower_admit(state.rows, state.pools, state.capacity)
+        if key.function == "resize":
+            return resize_rows.lower(with_caches(state, None), np.zeros(key.size, np.int32))
+        if key.function == "begin":
+            return self._jitted.begin.lower(program, state, prefill_tokens=key.size)
+        steps = key.size if key.function == "burst" else 1
+        spent = _placed(blank_report.eval_shape(program, state.rows, state.pools, steps), whole)
+        mask = jax.ShapeDtypeStruct((key.rows, mask_words(state.vocab_size)), np.int32, sharding=whole)
+        if key.function == "burst":
+            return self._jitted.burst.lower(program, state, mask, spent, steps=steps)
+        begun, hidden = _placed(self._jitted.begin.eval_shape(program, state, prefill_tokens=key.size)[1], whole)
+        if key.function == "score":
+            return self._jitted.score.lower(program, state.replace(caches=[]), begun, hidden)
+        hidden = hidden if self._has_drafter else None
+        return self._jitted.end.lower(program, state.replace(caches=[]), begun, hidden, mask, spent)
 
-def _abstract(tree: Any, sharding: jax.sharding.Sharding | None = None) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding or x.sharding), tree)
+    def _abstract_state(self, rows: int) -> State:
+        """The state's shapes on a rung, with its placement."""
+        resized = resize_rows.eval_shape(with_caches(self.state, None), np.zeros(rows, np.int32))
+        shapes, structure = jax.tree.flatten(with_caches(resized, self.state))
+        return jax.tree.unflatten(structure, map(_placed, shapes, [x.sharding for x in jax.tree.leaves(self.state)]))
+
+
+def _placed(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Mapping, MutableSequence, Sequence
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -83,20 +83,14 @@ def admit(
     rows: Rows, pools: Pools, capacity: Capacity, admissions: Mapping[int, Admission | None]
 ) -> tuple[Rows, Pools]:
     """Put each admission in the row of its key, in order; None empties a row. It consumes `rows` and `pools`."""
-    most_rows = max(capacity.batch // 8, LEAST_ROWS_PER_CALL)
-    size, room = min(capacity.batch, most_rows), most_rows * ENTRIES_PER_ROW
-    for group in itertools.batched(admissions.items(), size):
-        records, entries = np.full(size, -1, _record_type(capacity, len(pools))), array.array("i")
-        for index, (row, admission) in enumerate(group):
-            tables = _tables(admission, len(pools))
-            records[index] = row, list(map(len, tables)), *jax.tree.leaves(_settings(admission, capacity))
-            for table in tables:
-                entries.extend(table)
-        for start in range(0, len(entries) or 1, room):
-            piece, values = np.zeros(1 + room, np.int32), entries[start : start + room]
-            piece[0], piece[1 : 1 + len(values)] = start, values
-            rows, pools = _write(rows, pools, records.view(np.int32).reshape(size, -1), piece)
+    for upload in _uploads(admissions, capacity, len(pools)):
+        rows, pools = _write(rows, pools, *upload)
     return rows, pools
+
+
+def lower_admit(rows: Rows, pools: Pools, capacity: Capacity) -> jax.stages.Lowered:
+    """The program that `admit` runs."""
+    return _write.lower(rows, pools, *next(_uploads({0: None}, capacity, len(pools))))
 
 
 @jax.enable_x64(False)
@@ -108,6 +102,25 @@ def select_rows(rows: Rows, pools: Pools, sources: Int[Array, " selected"]) -> t
         status=jnp.where(is_empty, int(Status.EMPTY), rows.status), rank=ranks(jnp.where(is_empty, last, rows.rank))
     )
     return preempt_rows(rows, tuple(pool.select(sources) for pool in pools), is_empty)
+
+
+def _uploads(
+    admissions: Mapping[int, Admission | None], capacity: Capacity, pools: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The records and the piece for each call of `_write`."""
+    most_rows = max(capacity.batch // 8, LEAST_ROWS_PER_CALL)
+    size, room = min(capacity.batch, most_rows), most_rows * ENTRIES_PER_ROW
+    for group in itertools.batched(admissions.items(), size):
+        records, entries = np.full(size, -1, _record_type(capacity, pools)), array.array("i")
+        for index, (row, admission) in enumerate(group):
+            tables = _tables(admission, pools)
+            records[index] = row, list(map(len, tables)), *jax.tree.leaves(_settings(admission, capacity))
+            for table in tables:
+                entries.extend(table)
+        for start in range(0, len(entries) or 1, room):
+            piece, values = np.zeros(1 + room, np.int32), entries[start : start + room]
+            piece[0], piece[1 : 1 + len(values)] = start, values
+            yield records.view(np.int32).reshape(size, -1), piece
 
 
 def _settings(admission: Admission | None, capacity: Capacity) -> Rows:

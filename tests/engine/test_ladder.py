@@ -1,5 +1,6 @@
 import functools
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxattn.engine.placement import Placement
 from jaxattn.models import Decoder
 from jaxattn.step import Request
 from tests.step.fixtures import expect_no_compilation
-from tests.step.toys import TOY, assert_greedy, random_prompts
+from tests.step.toys import TOY, assert_greedy, decode_greedily, random_prompts
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,35 @@ def test_an_engine_goes_through_every_shape_with_the_same_tokens_and_no_compilat
     assert_greedy(TOY, requests, completions)
     assert set(shapes) == {(4, 32, 1), (4, 8, 1), (4, 0, 4), (1, 8, 1), (1, 0, 1), (1, 0, 4)}
     assert shapes.count(Shape(1, 0, steps=4)) > 5  # The long tail.
+
+
+def test_the_first_token_waits_only_for_its_own_programs(engine):
+    compiler, [id] = engine._loop.runner._compiler, engine.add(Request([1, 2], max_new_tokens=9))
+    assert len(engine.poll()[id].tokens) == 1
+    assert {key[:2] for key in compiler.awaited} == {("resize", 4), ("admit", 1), ("begin", 1), ("end", 1)}
+    while engine.is_busy:
+        engine.poll()
+    with expect_no_compilation():
+        engine.generate(random_prompts(0, [60, 50, 3]))
+
+
+def test_a_request_outlasts_ctrl_c_while_its_step_compiles(engine):
+    [id] = engine.add(request := Request([1, 2], max_new_tokens=1))
+    with mock.patch.object(runner.Runner, "_lower", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        engine.poll()
+    assert_greedy(TOY, [request], [engine.poll()[id]])
+
+
+def test_on_a_gpu_the_first_job_ends_by_running_every_shape_and_keeps_its_pages(engine):
+    engine._loop.will_rehearse = True
+    shapes, prompts, ladder = watched(engine), random_prompts(0, [9]), engine._loop.runner.ladder
+    [token] = decode_greedily(TOY, Request(prompts[0], max_new_tokens=1))[0]
+    engine.generate(prompts, stop_sequences=[[token]])  # Its row is still running on the device.
+    assert set(shapes) == {*ladder.shapes(1), *ladder.shapes(4)}
+    with expect_no_compilation():
+        completions = engine.generate(prompts * 3)
+    assert_greedy(TOY, [Request(prompts[0])] * 3, completions)
+    assert [completion.cached for completion in completions] == [8] * 3
 
 
 def test_no_call_follows_those_that_finish_a_job(engine):
