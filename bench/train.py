@@ -95,6 +95,7 @@ def layer_jobs(sizes: Sizes, peer: str, kernel: str) -> Iterator[Job]:
 
 def document_ids(sizes: Sizes) -> np.ndarray:
     lengths = np.random.default_rng(0).integers(*sizes.document_lengths, size=sizes.packed_tokens, endpoint=True)
+    lengths -= lengths % 2  # JAX refuses cuDNN's backward pass for an odd length.
     lengths = lengths[: np.searchsorted(lengths.cumsum(), sizes.packed_tokens) + 1]
     return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)[None, : sizes.packed_tokens]
 

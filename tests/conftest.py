@@ -7,12 +7,11 @@ from pathlib import Path
 
 import hypothesis
 import jax
-import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.attention import extend
-from jaxattn.attention.kernels import inline
+from jaxattn.attention.kernels import inline, transpose
 from jaxattn.cache import nibbles
 from jaxattn.device import card, rows
 from tests import plain_rows
@@ -117,10 +116,10 @@ def interpreted(monkeypatch):
     monkeypatch.setattr(inline, "to_float16", lambda x, layout: x.astype("float16"))
     monkeypatch.setattr(inline, "as_mma_lhs", lambda x: x)
     monkeypatch.setattr(inline, "unpack_nibbles", lambda packed, layout: nibbles.unpack(packed))
-    monkeypatch.setattr(
-        inline, "transpose_bytes", lambda x: x.T[inline.restore_order(jnp.arange(inline.BLOCK)).argsort()]
-    )
+    for name in ("load", "deinterleave"):
+        monkeypatch.setattr(transpose, name, getattr(plain_rows, f"transpose_{name}"))
     monkeypatch.setattr(inline, "barrier", lambda: None)
+    monkeypatch.setattr(inline, "prefetch", lambda gmem: None)
     for name in ("gather", "scatter", "swap_columns"):
         monkeypatch.setattr(rows, name, getattr(plain_rows, name))
     params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")

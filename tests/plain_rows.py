@@ -1,4 +1,4 @@
-"""What stands in for `jaxattn.device.rows` in the interpreter, which cannot run inline code."""
+"""What stands in for device/rows.py and kernels/transpose.py in the interpreter, which cannot run inline code."""
 
 import jax
 import jax.numpy as jnp
@@ -24,3 +24,12 @@ def scatter(gmem, index, x, layout):
 
 def swap_columns(x, distance, layout):
     return x[:, jnp.arange(x.shape[1]) ^ distance]
+
+
+def transpose_load(smem, layout):
+    x = jnp.concatenate([smem[...].T] * 2)[: pl.align_to(smem.shape[1], 64)]
+    return x.reshape(-1, 8, 2, 64).swapaxes(1, 2).reshape(x.shape) if x.dtype.itemsize == 1 else x
+
+
+def transpose_deinterleave(x):
+    return x.reshape(-1, 2, 8, x.shape[1]).swapaxes(1, 2).reshape(x.shape)

@@ -4,7 +4,6 @@ Hopper's decode kernel appends one `Token` at a time. The append kernel (append_
 """
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -83,17 +82,12 @@ class Writer:
     def write(self, place: Place, head: jax.Array, token: Token) -> None:
         """Inside the kernel."""
         format, (keys_gmem, values_gmem, *scales_gmem) = self._cache.format, self.strips
-        strip, slot, v = self.strip(place, head), place.slot, nibbles.packed(token.v, format.value_packing)
+        strip, slot = self.strip(place, head), place.slot
 
         @pl.when(place.strip >= 0)
         def write() -> None:
-            if format.is_latent:
-                _store_pieces(values_gmem.at[strip, slot], v)
-            else:
-                sides = values_gmem.shape[2] // format.strip
-                for side, pieces in enumerate(itertools.batched(v, len(v) // sides)):
-                    _store_pieces(values_gmem.at[strip, :, side * format.strip + slot], pieces)
             _store_pieces(keys_gmem.at[strip, slot], nibbles.packed(token.k, format.key_packing))
+            _store_pieces(values_gmem.at[strip, slot], nibbles.packed(token.v, format.value_packing))
             for gmem in scales_gmem:
                 gmem[strip, slot], gmem[strip, format.strip + slot] = token.k_scale, token.v_scale
 

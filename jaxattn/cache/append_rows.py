@@ -1,15 +1,11 @@
 """The append kernel: the Hadamard transform, quantisation and all the writes in one launch.
 
-A CTA takes one head of 16 consecutive tokens, as the rows of a matrix in registers. Keys go straight to their places.
-Values are stored transposed, so they pass through shared memory, after which neighbouring threads hold neighbouring
-tokens. The bytes of a prompt then coalesce.
+A CTA takes one head of 16 consecutive tokens, as the rows of a matrix in registers.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jaxattn.cache import nibbles
@@ -37,56 +33,27 @@ def supports(format: CacheFormat) -> bool:
 @jax.named_scope("append")
 def write_tokens(cache: KVCache, writes: Writes) -> KVCache:
     format, writer = cache.format, Writer(cache, writes)
-    (keys_gmem, values_gmem, *scales_gmem), places = writer.strips, _places_by_cta(writer.places, format)
-    # The padding keeps the rows in different banks.
-    transposing = plgpu.SMEM((format.fold * TOKENS, format.value_shape[0] + VECTOR), format.dtype)
+    keys_gmem, values_gmem, *scales_gmem = writer.strips
+    places = jnp.pad(writer.places, ((0, -len(writer.places) % TOKENS), (0, 0)), constant_values=-1)
 
-    def append(k_gmem: Ref, v_gmem: Ref, places_gmem: Ref, v_smem: Ref | None) -> None:
+    def append(k_gmem: Ref, v_gmem: Ref, places_gmem: Ref) -> None:
         group, head = mosaic.block_indices(cache.kv_heads)
-
-        def locate(count: int, layout: Any) -> tuple[jax.Array, jax.Array]:
-            place = Place._make(mosaic.load(places_gmem.at[group, i, :count], layout.reduce(1)) for i in range(3))
-            return jnp.where(place.strip >= 0, writer.strip(place, head), place.strip), place.slot
-
         tokens = jnp.minimum(group * TOKENS + mosaic.iota((TOKENS,), 0, PER_TOKEN), len(writes.k) - 1)
         k, v = (rows.gather(gmem, (tokens, head, COLUMNS), BY_CHANNEL) for gmem in (k_gmem, v_gmem))
-        by_token = _by_token(format.fold * TOKENS)
-        (strip, slot), (side_strip, side_slot) = locate(TOKENS, BY_CHANNEL), locate(format.fold * TOKENS, by_token)
+        place = Place._make(mosaic.load(places_gmem.at[pl.ds(group * TOKENS, TOKENS), i], PER_TOKEN) for i in range(3))
+        strip, slot = jnp.where(place.strip >= 0, writer.strip(place, head), place.strip), place.slot
         k, k_scale = _encode(format, format.key_dtype, k, transformed=format.is_conditioned)
         v, v_scale = _encode(format, format.value_dtype, v, transformed=format.has_hadamard_values)
 
         rows.scatter(keys_gmem, (strip, slot, COLUMNS), k, BY_CHANNEL)
+        rows.scatter(values_gmem, (strip, slot, COLUMNS), v, BY_CHANNEL)
         if k_scale is not None and v_scale is not None:
             rows.scatter(scales_gmem[0], (strip, slot), k_scale, PER_TOKEN)
             rows.scatter(scales_gmem[0], (strip, format.strip + slot), v_scale, PER_TOKEN)
-        if v_smem is None:
-            rows.scatter(values_gmem, (strip, slot, COLUMNS), v, BY_CHANNEL)
-        else:
-            sides_smem = v_smem.at[:, : format.value_shape[0]]
-            mosaic.store(sides_smem, jnp.concatenate(mosaic.split(v, format.fold, axis=1)))
-            rows.scatter(values_gmem, (side_strip, COLUMNS, side_slot), mosaic.load(sides_smem, by_token), by_token)
-        writer.report(Place._make(places_gmem[group, i, 0] for i in range(3)), (group == 0) & (head == 0))
+        writer.report(mosaic.load_record(Place, places_gmem, jnp.int32(0)), (group == 0) & (head == 0))
 
-    scratch = [None if format.is_latent else transposing]
-    mosaic.launch(append, blocks=len(places) * cache.kv_heads, scratch_types=scratch)(*writer.kv, places)
+    mosaic.launch(append, blocks=len(places) // TOKENS * cache.kv_heads)(*writer.kv, places)
     return writer.finish()
-
-
-def _places_by_cta(places: jax.Array, format: CacheFormat) -> jax.Array:
-    """`[groups, fields, fold * TOKENS]`: each group's places once for each side of the fold, with that side's slots."""
-    padded = jnp.pad(places, ((0, -len(places) % TOKENS), (0, 0)), constant_values=-1)
-    strip, slot, overflows = padded.T.reshape(3, -1, TOKENS)
-    sides = [jnp.stack(Place(strip, side * format.strip + slot, overflows), axis=1) for side in range(format.fold)]
-    return jnp.concatenate(sides, axis=2)
-
-
-def _by_token(count: int) -> Any:
-    """A layout in which each warp has all `count` rows, 16 or 32, in neighbouring lanes."""
-    if count == 32:
-        tiling = plgpu.Tiling(((32, 4 * VECTOR), (VECTOR,)))
-        return plgpu.Layout.TILED(tiling, warp_dims=(-2,), lane_dims=(-3,), vector_dim=-1)
-    tiling = plgpu.Tiling(((16, 8 * VECTOR), (2 * VECTOR,), (VECTOR,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2, -4), vector_dim=-1)
 
 
 def _encode(

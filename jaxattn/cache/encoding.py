@@ -47,7 +47,10 @@ def encode_tokens(
     k = hadamard(k) if format.is_conditioned else k
     stored_k, k_scale = _encode_heads(format, k, format.key_dtype, k_scale)
     stored_v, v_scale = _encode_heads(format, transform_values(format, v), format.value_dtype, v_scale)
-    stored_k = jnp.pad(stored_k, ((0, 0), (0, 0), (0, format.key_shape[1] - stored_k.shape[-1])))
+    stored_k, stored_v = (
+        jnp.pad(x, ((0, 0), (0, 0), (0, width - x.shape[-1])))
+        for x, (_, width) in ((stored_k, format.key_shape), (stored_v, format.value_shape))
+    )
     if k_scale is None or v_scale is None:
         return Storage(stored_k, stored_v, None)
     k_scale = jnp.where(jnp.isnan(k).any(axis=-1, keepdims=True), jnp.nan, k_scale)

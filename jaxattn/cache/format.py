@@ -11,7 +11,7 @@ from jaxattn.cache.quantize import QUANTIZED_DTYPES, Rounding
 from jaxattn.checks import check_count
 
 TILE = 64  # tokens that a kernel takes at once: the rows of one tensor-core product
-KEY_ALIGNMENT = 32  # channels that one int8 tensor-core product contracts
+ALIGNMENT = 32  # channels that one int8 tensor-core product contracts, and bytes that the narrowest swizzle spans
 
 
 class Window(NamedTuple):
@@ -42,12 +42,11 @@ class Window(NamedTuple):
 class CacheFormat:
     """How tokens are stored, and for how long. Kernels, append and sizing ask this, and never the arrays.
 
-    A page is cut into *strips* of at most one kernel tile, so that each copy is contiguous. Values are transposed,
-    because 8-bit tensor cores can only contract an operand's last axis. Where that leaves rows of 64 bytes, which TMA
-    reads 1.4% slower than rows of 128, the second half of the channels is *folded* beside the first.
+    A page is cut into *strips* of at most one kernel tile, so that each copy is contiguous. Keys and values are stored
+    token by token. Transposed values would suit 8-bit tensor cores, but a new token would dirty a whole strip.
 
-    In a *latent* cache a key begins with its value. Those channels are stored once, as the value and not transposed,
-    and the stored key is the rest: the rotary channels. So each part has a scale of its own.
+    In a *latent* cache a key begins with its value. Those channels are stored once, as the value, and the stored key is
+    the rest: the rotary channels. So each part has a scale of its own.
     """
 
     key_dtype: jnp.dtype
@@ -108,7 +107,7 @@ class CacheFormat:
 
     @property
     def is_wide(self) -> bool:
-        """Whether kernels take a value's channels a block at a time, as they are too many or not transposed."""
+        """Whether its tiles are so large that only a kernel of their own can take them."""
         return self.is_latent or self.head_dim > 256
 
     @property
@@ -119,18 +118,16 @@ class CacheFormat:
     @property
     def key_width(self) -> int:
         """The same with their padding."""
-        return pl.align_to(self.key_dim, KEY_ALIGNMENT)
+        return pl.align_to(self.key_dim, ALIGNMENT)
+
+    @property
+    def value_width(self) -> int:
+        return pl.align_to(self.value_dim, ALIGNMENT)
 
     @property
     def strip(self) -> int:
         """The tokens of a strip."""
         return TILE if self.page_size % TILE == 0 else self.page_size
-
-    @property
-    def fold(self) -> int:
-        """How many channels lie side by side in a row of a strip's values."""
-        has_short_rows = jax.dtypes.itemsize_bits(self.value_dtype) == 8 and self.strip == TILE
-        return 2 if has_short_rows and self.value_dim % 128 == 0 and not self.is_wide else 1
 
     @property
     def key_shape(self) -> tuple[int, int]:
@@ -140,8 +137,7 @@ class CacheFormat:
     @property
     def value_shape(self) -> tuple[int, int]:
         """Of a strip's values."""
-        elements = self.value_dim // self.value_packing
-        return (self.strip, elements) if self.is_latent else (elements // self.fold, self.fold * self.strip)
+        return self.strip, self.value_width // self.value_packing
 
     @property
     def sink_pages(self) -> int:

@@ -39,7 +39,7 @@ class KVCache:
     """
 
     _keys: Real[Array, "*layers pages kv_heads strips strip key_columns"]
-    _values: Real[Array, "*layers pages kv_heads strips value_rows value_columns"]
+    _values: Real[Array, "*layers pages kv_heads strips strip value_columns"]
     _scales: Float[Array, "*layers pages kv_heads strips 2*strip"] | None  # a strip's key scales, then its value scales
     _overflowed: Int[Array, "*layers page_shards"]  # not bool, which kernels cannot write
     _conditioning: KeyConditioning | None

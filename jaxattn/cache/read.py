@@ -59,8 +59,6 @@ def gather_pages(cache: KVCache, pages: Int[Array, " n"]) -> tuple[jax.Array, ja
         return jnp.moveaxis(x, 1, 3).reshape(-1, cache.kv_heads, x.shape[-1])
 
     k, v, scales = jax.tree.map(lambda x: x.at[pages].get(mode="clip", wrap_negative_indices=False), cache._storage)
-    if not format.is_latent:
-        v = jnp.concatenate(jnp.split(v, format.fold, axis=-1), axis=-2).mT
     k, v = decode(k, format.key_dtype, format.key_dim), decode(v, format.value_dtype, format.value_dim)
     if format.is_quantized:
         k_scale, v_scale = jnp.split(scales, 2, axis=-1)

@@ -57,11 +57,10 @@ def _indices(cache: KVCache, page: jax.Array, offset: jax.Array) -> Storage:
     format = cache.format
     strip, slot = jnp.divmod(offset[:, None, None], format.strip)
     head = page[:, None, None], jnp.arange(cache.kv_heads, dtype=jnp.int32)[None, :, None], strip
-    rows, by_token = format.value_shape[0], tuple(x[..., 0] for x in (*head, slot))
-    side, value_row = jnp.divmod(jnp.arange(rows * format.fold, dtype=jnp.int32)[None, None], rows)
+    by_token = tuple(x[..., 0] for x in (*head, slot))
     key_or_value = jnp.arange(2, dtype=jnp.int32)[None, None]
     return Storage(
         keys=by_token,
-        values=by_token if format.is_latent else (*head, value_row, side * format.strip + slot),
+        values=by_token,
         scales=(*head, key_or_value * format.strip + slot) if format.is_quantized else None,
     )

@@ -123,7 +123,10 @@ def tma_load(source_gmem: Ref, target_smem: Ref, loaded: Ref) -> None:
 
 def swizzled_smem(shape: tuple[int, ...], dtype: DTypeLike, contracted: int | None = None) -> Any:
     """Shared memory that tensor cores can read. They contract its last axis, or that many elements of it."""
+    return plgpu.SMEM(shape, dtype, transforms=swizzle_transforms(contracted or shape[-1], dtype))
+
+
+def swizzle_transforms(columns: int, dtype: DTypeLike) -> tuple[Any, Any]:
     bits = jax.dtypes.itemsize_bits(dtype)
-    swizzle = plgpu.find_swizzle((contracted or shape[-1]) * bits)
-    transforms = plgpu.TilingTransform((8, swizzle * 8 // bits)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    swizzle = plgpu.find_swizzle(columns * bits)
+    return plgpu.TilingTransform((8, swizzle * 8 // bits)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]

@@ -24,7 +24,7 @@ type Index = Sequence[jax.Array | None]
 COLUMNS = None
 MAX_ACCESS_BYTES = 16
 # JAX 0.11 takes every reference to be written, which can make XLA copy an array that another kernel reads.
-_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
 
 def gather(gmem: Ref, index: Index, layout: Any) -> jax.Array:
@@ -32,7 +32,7 @@ def gather(gmem: Ref, index: Index, layout: Any) -> jax.Array:
     vectors = _vectors(index, layout.reduce(1))
     result_type = plgpu.ShapeDtypeStruct((len(vectors[0]), gmem.shape[-1]), gmem.dtype, layout)
 
-    @plgpu.inline_mgpu(arg_types=[_READ_ONLY, *[layout.reduce(1)] * len(vectors)], return_type=result_type)
+    @plgpu.inline_mgpu(arg_types=[READ_ONLY, *[layout.reduce(1)] * len(vectors)], return_type=result_type)
     def gather(context: Any, ref: ir.Value, *vectors: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         zero = mgpu.c(0, ir.MemRefType(ref.type).element_type)
         x = mgpu.FragmentedArray.splat(zero, result_type.shape, layout.to_mgpu())

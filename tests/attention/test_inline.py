@@ -1,12 +1,15 @@
 """The inline code that the interpreter cannot run. A GPU checks all of it, through the kernels' tests."""
 
+import math
+
 import numpy as np
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn.attention.kernels import inline
+from jaxattn.attention.kernels import inline, transpose
 from jaxattn.cache import append_rows
 from jaxattn.device import rows
+from tests import plain_rows
 
 
 def registers(x, layout, warp, lane):
@@ -23,13 +26,45 @@ def registers(x, layout, warp, lane):
     return tiled[tuple(own)].reshape(-1, layout.vector_length)
 
 
-def test_a_thread_transposes_its_bytes_into_its_part_of_the_operand():
-    x = np.arange(64 * inline.BLOCK).reshape(64, inline.BLOCK)
-    want = x.T[inline.restore_order(np.arange(inline.BLOCK)).argsort()]
-    for warp, lane in np.ndindex(4, 32):
-        own = list(registers(x, inline.BYTE_SQUARES, warp, lane))
-        got = inline.transpose_squares(own, lambda a, b, picks: np.concatenate([a, b])[list(picks)])
-        np.testing.assert_array_equal(got, registers(want, inline.BYTE_OPERAND, warp, lane))
+def swizzled(x, swizzle):
+    """The bytes of `x` in shared memory, by the PTX manual: bits 7 to 9 of an address flip its bits 4 to 6."""
+    plain = x.view(np.uint8).reshape(len(x) // 8, 8, -1, swizzle).swapaxes(1, 2).ravel()
+    address = np.arange(len(plain))
+    return plain[address ^ ((address >> 3) & (swizzle - 1) & 0x70)]
+
+
+@pytest.mark.parametrize("width", [32, 64, 96, 128, 192, 256])
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    [(np.uint8, inline.BYTE_OPERAND), (np.uint16, plgpu.Layout.WGMMA)]
+    + [(x, plgpu.Layout.MMA_LHS(np.dtype(x))) for x in (np.uint8, np.uint16)],
+)
+def test_a_warp_loads_its_part_of_the_transposed_values_without_bank_conflicts(width, dtype, layout):
+    x = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(64, width), dtype=dtype)
+    row_bytes, want = x[0].nbytes, np.asarray(plain_rows.transpose_load(x, layout))
+    buffer = transpose.Buffer(x.itemsize, row_bytes, math.gcd(row_bytes, 128), 8 * row_bytes)
+    smem, lanes = swizzled(x, buffer.swizzle), np.arange(32)
+
+    def ldmatrix(address, beyond):
+        assert all(len(set(matrix % 128)) == 8 for matrix in address.reshape(4, 8))
+        matrices = smem[address[:, None] + beyond + np.arange(16)].reshape(4, 8, 8, 2)
+        return list(matrices.swapaxes(1, 2).reshape(4, 32, 4))
+
+    def prmt(a, b, picks):
+        return np.take_along_axis(np.hstack([a, b]), picks[:, None] >> (4 * np.arange(4)) & 7, axis=1)
+
+    for warp in range(4):
+        own = transpose.own_registers(buffer, 128 + 32 * warp + lanes, ldmatrix, prmt)
+        got = np.stack([own[place] for place in rows.register_offsets(layout.to_mgpu(), want.shape).values()], axis=1)
+        np.testing.assert_array_equal(got.view(dtype), [registers(want, layout, warp, lane) for lane in lanes])
+
+
+def test_each_thread_finds_its_rows_of_an_interleaved_product():
+    x = np.arange(64 * 8).reshape(64, 8)
+    for warp, lane, half in np.ndindex(4, 32, 2):
+        other, nth = transpose.source(32 * warp + lane, 8 * half)
+        want = registers(plain_rows.transpose_deinterleave(x), plgpu.Layout.WGMMA, warp, lane)[half]
+        np.testing.assert_array_equal(registers(x, plgpu.Layout.WGMMA, warp, other)[nth], want)
 
 
 def test_a_products_result_is_in_the_registers_of_a_left_operand():
@@ -39,7 +74,7 @@ def test_a_products_result_is_in_the_registers_of_a_left_operand():
         np.testing.assert_array_equal(result, operand)
 
 
-@pytest.mark.parametrize("layout", [plgpu.Layout.WGMMA, append_rows.BY_CHANNEL, *map(append_rows._by_token, (16, 32))])
+@pytest.mark.parametrize("layout", [plgpu.Layout.WGMMA, append_rows.BY_CHANNEL])
 def test_a_threads_registers_lie_at_fixed_offsets_and_have_the_rows_of_its_vectors(layout):
     shape = 128, 128
     offsets = np.array(list(rows.register_offsets(layout.to_mgpu(), shape).values()))

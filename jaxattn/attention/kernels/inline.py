@@ -3,6 +3,7 @@
 The interpreter cannot run these, so the tests put plain `jnp` code in their place.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -13,13 +14,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 
+from jaxattn.device.mosaic import Ref
+from jaxattn.device.rows import READ_ONLY
+
+type Number = Any  # an integer that differs between threads: in inline code, a scalar `FragmentedArray`
+
 BYTE_OPERAND = plgpu.Layout.WGMMA_8BIT
-BLOCK = 128  # channels that `transpose_bytes` takes
-# `[tokens, BLOCK]`, with squares of 4 tokens by 4 channels in each thread. Its tokens are those that it has as columns
-# of a `BYTE_OPERAND`.
-BYTE_SQUARES = plgpu.Layout.TILED(
-    plgpu.Tiling(((16, BLOCK), (16, 32), (4, 4))), warp_dims=(-5,), lane_dims=(-3, -4), vector_dim=-1
-)
+WARPGROUP = 128
+PREFETCH_BYTES = 64  # that L2 fetches at once
 
 
 def to_float16(x: jax.Array, layout: Any) -> jax.Array:
@@ -54,6 +56,30 @@ def barrier() -> None:
     plgpu.inline_mgpu()(lambda context: mgpu.warpgroup_barrier())()
 
 
+def prefetch(gmem: Ref) -> None:
+    """Asks for a contiguous array to be brought into L2. `plgpu.async_prefetch` needs Hopper."""
+    nbytes = math.prod(gmem.shape) * gmem.dtype.itemsize
+
+    @plgpu.inline_mgpu(arg_types=[READ_ONLY])
+    def prefetch(context: Any, ref: ir.Value) -> None:
+        for start in range(0, nbytes, WARPGROUP * PREFETCH_BYTES):
+            offset = (thread() % WARPGROUP * PREFETCH_BYTES + start).min(nbytes - 1)
+            mgpu.utils.inline_ptx("prefetch.L2 [$0];", pointer(ref, offset))
+
+    prefetch(gmem)
+
+
+def thread() -> Number:
+    """Its index in the thread block."""
+    return mgpu.FragmentedArray.splat(mgpu.utils.thread_idx(), (), is_signed=False)
+
+
+def pointer(ref: ir.Value, offset: Number) -> ir.Value:
+    """So many bytes after the reference's start."""
+    start, byte = mgpu.utils.memref_ptr(ref), ir.IntegerType.get_signless(8)
+    return mgpu.utils.getelementptr(start, [offset.registers.item()], byte)
+
+
 def unpack_nibbles(packed: jax.Array, layout: Any) -> tuple[jax.Array, jax.Array]:
     """`nibbles.unpack(packed)`, in three instructions for eight channels."""
 
@@ -75,38 +101,6 @@ def unpack_nibbles(packed: jax.Array, layout: Any) -> tuple[jax.Array, jax.Array
     return level(4), level(0)
 
 
-def transpose_bytes(x: jax.Array) -> jax.Array:
-    """`x.T` with its rows in another order, from `BYTE_SQUARES` to a `BYTE_OPERAND`.
-
-    Hopper's tensor cores and its loads can only transpose 16-bit elements. In this order no byte leaves its thread.
-    """
-    shape = x.shape[::-1]
-
-    @plgpu.inline_mgpu(arg_types=[BYTE_SQUARES], return_type=plgpu.ShapeDtypeStruct(shape, x.dtype, BYTE_OPERAND))
-    def transpose(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        result = mgpu.FragmentedArray.splat(mgpu.c(0, x.mlir_dtype), shape, BYTE_OPERAND.to_mgpu(), is_signed=True)
-        result.registers.flat = transpose_squares(list(x.registers.flat), _shuffle)
-        return result
-
-    return transpose(x)
-
-
-def transpose_squares(registers: list[Any], shuffle: Any) -> list[Any]:
-    """One thread's part of `transpose_bytes`. `shuffle(a, b, bytes)` picks four of two registers' eight bytes."""
-    squares = []
-    for a, b, c, d in zip(*[iter(registers)] * 4, strict=True):
-        pairs = [(shuffle(a, b, picks), shuffle(c, d, picks)) for picks in ((0, 4, 1, 5), (2, 6, 3, 7))]
-        squares.append([[shuffle(*pair, picks) for picks in ((0, 1, 4, 5), (2, 3, 6, 7))] for pair in pairs])
-    # A square's first two channels go to the first 64 rows, and its other two to the rest.
-    return [register for half in range(2) for square in squares for register in square[half]]
-
-
-def restore_order[T: (jax.Array, np.ndarray)](x: T) -> T:
-    """Undoes the order that `transpose_bytes` gives to channels, in each block of the last axis."""
-    bits = x.reshape(-1, 2, 4, 2, 8)  # half, warp, register, lane / 4
-    return bits.transpose(0, 2, 4, 1, 3).reshape(x.shape)
-
-
 def _plus_1152(register: ir.Value) -> ir.Value:
     """Adds 128 to each byte, four at once, and makes it the low byte of the float16 1024, which is 0x6400."""
     (size,) = ir.VectorType(register.type).shape
@@ -114,10 +108,6 @@ def _plus_1152(register: ir.Value) -> ir.Value:
     unsigned = vector.bitcast(register.type, arith.xori(vector.bitcast(signs.type, register), signs))
     pairs = vector.interleave(unsigned, mgpu.c(0x64, register.type))
     return vector.bitcast(ir.VectorType.get((size,), ir.F16Type.get()), pairs)
-
-
-def _shuffle(a: ir.Value, b: ir.Value, picks: tuple[int, ...]) -> ir.Value:
-    return vector.shuffle(a, b, picks)
 
 
 def _int32() -> ir.Type:

@@ -1,50 +1,35 @@
-"""Turns a tile's 4-bit channels (cache/nibbles.py) into int8 operands, in registers."""
+"""Turns a tile as it is stored into the tensor cores' operands, in registers. 4-bit channels become int8."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
 
-from jaxattn.attention.kernels import inline
-from jaxattn.attention.kernels.padding import value_channels
-from jaxattn.cache.format import CacheFormat
+from jaxattn.attention.kernels import inline, transpose
+from jaxattn.attention.kernels.tiles import Tile, TileMap
+from jaxattn.attention.scoring import NOWHERE
 from jaxattn.device import mosaic
-
-ROWS = 64  # of the smallest array in the tensor cores' layouts
-
-
-def keys(format: CacheFormat, stored: jax.Array, layout: Any) -> jax.Array:
-    """`[TILE, key_width]` from a tile's keys as they are stored."""
-    return stored if format.key_packing == 1 else jnp.concatenate(inline.unpack_nibbles(stored, layout), axis=1)
+from jaxattn.device.mosaic import Ref
 
 
-def values(format: CacheFormat, load: Callable[[Any], jax.Array], layout: Any) -> jax.Array:
-    """Vᵀ, still folded, given a function that loads some rows of a buffer of `value_buffer_rows`."""
+def channels(stored: jax.Array, packing: int, layout: Any) -> jax.Array:
+    """`[tokens, channels]` from keys or values with `packing` channels to an element (cache/nibbles.py)."""
+    return stored if packing == 1 else jnp.concatenate(inline.unpack_nibbles(stored, layout), axis=1)
+
+
+def transposed_values(tiles: TileMap, tile: Tile, v_smem: Ref, layout: Any) -> jax.Array:
+    """Vᵀ, whose rows are interleaved (transpose.py) if the cache is quantised."""
+    format, v = tiles.cache.format, transpose.load(v_smem, layout)
+    if not format.is_quantized:
+        # An unused slot may hold NaN, which a weight of 0 would not remove. A quantised cache has NaN only in scales.
+        return jnp.where(tiles.positions(tile, v.shape, 1, layout) != NOWHERE, v, 0)
     if format.value_packing == 1:
-        return load(slice(None))
-    margin = _margin(format)
-    if not margin:
-        return jnp.concatenate(inline.unpack_nibbles(load(slice(None)), layout))
-    low, _ = inline.unpack_nibbles(load(pl.ds(margin, ROWS)), layout)
-    _, high = inline.unpack_nibbles(load(pl.ds(0, ROWS)), layout)
+        return v
+    low, high = inline.unpack_nibbles(v, layout)
+    if len(v) == v_smem.shape[1]:
+        return jnp.concatenate([low, high])
+    # 64 channels pack into 32 rows, which were loaded twice.
     # The barrier comes before the narrowing, as Mosaic's (JAX 0.12.1) shuffles vectors of more than four bytes.
-    is_low = jax.lax.optimization_barrier(jnp.where(mosaic.iota((ROWS,), 0, layout.reduce(1)) < margin, -1, 0))
-    is_low = mosaic.spread(is_low, low.shape, 0, layout).astype(jnp.int8)
+    is_low = mosaic.iota(v.shape[:1], 0, layout.reduce(1)) < v_smem.shape[1]
+    is_low = mosaic.spread(jax.lax.optimization_barrier(jnp.where(is_low, -1, 0)), v.shape, 0, layout).astype(jnp.int8)
     return (low & is_low) | (high & ~is_low)  # Mosaic cannot select bytes
-
-
-def value_buffer_rows(format: CacheFormat) -> int:
-    """The rows of shared memory for a strip's values."""
-    return value_channels(format) // format.fold // format.value_packing + 2 * _margin(format)
-
-
-def stored_value_rows(format: CacheFormat) -> Any:
-    """Those of them that the stored values go to."""
-    return pl.ds(_margin(format), format.value_shape[0])
-
-
-def _margin(format: CacheFormat) -> int:
-    """64 channels pack into 32 rows, too few to load. Between margins, they are the top or the bottom half of 64."""
-    return ROWS // 2 if format.value_packing == 2 and format.value_dim == ROWS else 0

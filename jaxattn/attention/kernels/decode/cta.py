@@ -19,6 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from jaxattn.attention.kernels import transpose
 from jaxattn.attention.kernels.decode import hadamard, terms
 from jaxattn.attention.kernels.decode.new_token import NewToken
 from jaxattn.attention.kernels.decode.softmax import Softmax, WeightedValues
@@ -159,14 +160,9 @@ class DecodeCTA(Occupancy):
         return None
 
     @staticmethod
-    def in_channel_order(format: CacheFormat, out: jax.Array) -> jax.Array:
-        """Outside the kernel, sorts the last axis of the results."""
-        return out
-
-    @staticmethod
     @abc.abstractmethod
     def scratch(operands: Operands, format: CacheFormat, schedule: Schedule, out_dtype: DTypeLike) -> Any:
-        """Declares the shared memory, which must include `q_terms`, `piece_terms` and any `latent_terms`."""
+        """Declares the shared memory, with `q_terms`, `piece_terms` and any `latent_terms`."""
 
     @abc.abstractmethod
     def start_prefetch(self, first: Cursor) -> Any:
@@ -232,14 +228,13 @@ class DecodeCTA(Occupancy):
         split = Split(progress.cursor, done, positions, dot_offset, slope, *q_scales)
         # The sums start at 0, or at NaN for a real query of NaN, so that it gives NaN even if it sees no key.
         sums = jnp.where(positions == NOWHERE, 0.0, functools.reduce(jnp.add, q_scales) * 0)
-        softmax = (
-            new.start_softmax(self.scoring, qs[0], sums, *by_query)
-            if new
-            else Softmax.start(self.schedule.channels, sums)
-        )
-        start = softmax, progress.prefetch
+        start = Softmax.start(self.schedule.channels, sums), progress.prefetch
+        new_key = new.score(self.scoring, qs[0], *by_query) if new else None
         softmax, prefetch = lax.fori_loop(0, count, lambda i, carry: self.process_tile(split, i, *carry), start)
-        if new:
+        if self.format.is_quantized:
+            softmax = softmax._replace(out=transpose.deinterleave(softmax.out))
+        if new and new_key:
+            softmax = softmax.add_key(new_key)
             new.store(self.head)
         return softmax, Progress(done + count, progress.split + 1, after, prefetch)
 

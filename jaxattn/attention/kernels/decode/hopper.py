@@ -1,7 +1,8 @@
 """The Hopper decode kernel: a `DecodeCTA` on TMA and `wgmma`.
 
-Tiles are copied to shared memory two ahead of their use, also across splits, and both products read them there, unless
-they are in 4 bits. The next split's queries are copied ahead too, and arrive on `q_loaded`.
+Tiles are copied to shared memory two ahead of their use, also across splits, and the first product reads keys there,
+unless they are in 4 bits. Values go through registers, to be transposed. The next split's queries are copied ahead
+too, and arrive on `q_loaded`.
 """
 
 import functools
@@ -21,11 +22,11 @@ from jaxattn.attention.kernels.decode.softmax import Softmax
 from jaxattn.attention.kernels.decode.stream_k import Footprint, Schedule
 from jaxattn.attention.kernels.inline import BYTE_OPERAND
 from jaxattn.attention.kernels.padding import query_channels
-from jaxattn.attention.kernels.tiles import Cursor, Tile
+from jaxattn.attention.kernels.tiles import Cursor
 from jaxattn.attention.kernels.tma import TilePipeline
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.device import mosaic
-from jaxattn.device.mosaic import Ref
+from jaxattn.device.mosaic import WGMMA, Ref
 
 STAGES = 2  # of the pipeline; on the H100, more are no faster on large batches and slower on small ones
 SMEM_BYTES = 224 * 1024  # of a multiprocessor, less what is reserved for its CTAs
@@ -72,7 +73,7 @@ class HopperCTA(DecodeCTA):
             q_smem=plgpu.SMEM((max(columns, operands.q.shape[2]), query_channels(format)), operands.q.dtype),
             q_loaded=plgpu.Barrier(),
             q_terms=terms.buffer(query_channels(format), columns, dtype, contracted=format.key_width),
-            weight_terms=terms.buffer(format.fold * TILE, format.fold * columns, dtype),
+            weight_terms=terms.buffer(TILE, columns, dtype),
             out_smem=plgpu.RefUnion(*(plgpu.SMEM((columns, channels), x) for x in (out_dtype, jnp.float32))),
             hadamard_smem=hadamard.matrix_buffer(format),
             piece_terms=hadamard.terms_buffer(format, columns),
@@ -114,26 +115,18 @@ class HopperCTA(DecodeCTA):
 
         k, scales_smem = pipeline.k_smem.at[stage], pipeline.scales_smem.at[stage]
         if self.format.key_packing > 1:
-            k = unpack.keys(self.format, plgpu.load(k, layout=BYTE_OPERAND), BYTE_OPERAND)
-        weighted_values = functools.partial(self.weighted_values, tile, stage)
+            k = unpack.channels(plgpu.load(k, layout=BYTE_OPERAND), self.format.key_packing, BYTE_OPERAND)
+
+        def weighted_values(weights: jax.Array) -> list[jax.Array]:
+            # The fence after the terms also orders this read of the stage before the next copy into it.
+            layout = BYTE_OPERAND if self.format.is_quantized else WGMMA
+            values = unpack.transposed_values(tiles, tile, pipeline.v_smem.at[stage], layout)
+            terms.write(self.smem.weight_terms, weights, self.cores)
+            return [terms.multiply(values, self.smem.weight_terms, self.cores)]
+
         softmax = self.add_tile(softmax, split, keys, k, scales_smem, weighted_values)
         pl.when(index + STAGES < self.partition.tiles)(lambda: pipeline.fetch(tiles, upcoming, stage))
         return softmax, next_prefetch
-
-    def weighted_values(self, tile: Tile, stage: jax.Array, weights: jax.Array) -> list[jax.Array]:
-        """Vᵀ · weights, as one block."""
-        pipeline, weight_terms = self.smem.pipeline, self.smem.weight_terms
-        # Values that must be masked, joined or unpacked go through registers. They are loaded before `terms.write`, so
-        # that its fence also orders this read of the stage before the next copy into it.
-        is_usable_in_place = self.format.is_quantized and self.format.value_packing == len(tile.pages) == 1
-        values = pipeline.v_smem.at[stage, 0] if is_usable_in_place else pipeline.load_values(self.tiles, tile, stage)
-        if self.format.fold == 1:
-            terms.write(weight_terms, weights, self.cores)
-            return [terms.multiply(values, weight_terms, self.cores)]
-        # A folded row holds the tokens of two channels. Block-diagonal weights keep their sums in separate columns.
-        zeros = mosaic.full(weights.shape, 0)
-        terms.write(weight_terms, jnp.block([[weights, zeros], [zeros, weights]]), self.cores)
-        return [jnp.concatenate(mosaic.split(terms.multiply(values, weight_terms, self.cores), 2, axis=1))]
 
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
         out_smem = self.smem.out_smem[is_partial]

@@ -108,5 +108,5 @@ class DecodeKernel:
         )
         final, partials = cta.launch(operands, cache, scoring, schedule, dtype, writer)
         out, lse = merge_splits(final, partials, merges, schedule)
-        out = cta.in_channel_order(format, out[:, :, : schedule.queries, : format.value_dim])
+        out = out[:, :, : schedule.queries, : format.value_dim]
         return by_head(out), by_head(lse[:, :, : schedule.queries, None])[..., 0] * math.log(2)

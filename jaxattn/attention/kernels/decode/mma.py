@@ -1,10 +1,11 @@
 """The decode kernel for every card since Ampere: a `DecodeCTA` on ordinary loads and `mma`.
 
-No asynchronous copy works on all of these cards, so the next tile is prefetched into registers. Each iteration stores
-it to shared memory, starts loading the one after, and then multiplies. Going through shared memory rearranges the tile
-into the layout that `mma` wants. Mosaic inserts the barriers around each store.
+No asynchronous copy works on all of these cards, so the next tile is prefetched into registers, and the one after it
+into L2. Each iteration stores a tile to shared memory, starts those loads, and then multiplies. Going through shared
+memory rearranges the tile into the layout that `mma` wants. Mosaic inserts the barriers around each store.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,14 +15,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxattn.attention.kernels import unpack
+from jaxattn.attention.kernels import inline, unpack
 from jaxattn.attention.kernels.decode import hadamard, terms
 from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands, Results, Split
 from jaxattn.attention.kernels.decode.softmax import Softmax
 from jaxattn.attention.kernels.decode.stream_k import Footprint, Schedule
 from jaxattn.attention.kernels.padding import query_channels
 from jaxattn.attention.kernels.tiles import Cursor, Tile
-from jaxattn.attention.scoring import NOWHERE
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.device import card, mosaic
 from jaxattn.device.mosaic import Ref
@@ -57,22 +57,18 @@ class MmaCTA(DecodeCTA):
 
     @staticmethod
     def ctas_per_multiprocessor(footprint: Footprint) -> int:
-        # On the H100, three are faster than two or four. They fit with int8 tiles in one strip and few queries.
-        # Head size 128 only just fits: with one option on Ampere and Ada, and none on Hopper. Later cards take more.
-        format, (major, _) = footprint.format, card.capability() or (8, 0)
-        max_accumulators = 1024 if footprint.score_options <= 9 - major else 512
-        is_light = format.dtype == jnp.int8 and format.strip == TILE and footprint.columns == 8
-        wanted = 3 if is_light and footprint.accumulators <= max_accumulators else 2
-        smem_bytes = footprint.tile_bytes + 16 * footprint.accumulators + 4096  # an upper estimate
+        # Three fit in the registers only with small int8 heads in one strip, and few queries.
+        format = footprint.format
+        wanted = 3 if format.dtype == jnp.int8 and format.strip == TILE and footprint.accumulators <= 512 else 2
+        smem_bytes = footprint.tile_bytes + 16 * footprint.accumulators + 8192  # an upper estimate
         return max(1, min(wanted, card.shared_memory_bytes() // smem_bytes))
 
     @staticmethod
     def scratch(operands: Operands, format: CacheFormat, schedule: Schedule, out_dtype: DTypeLike) -> Scratch:
-        columns, channels, dtype, fold = schedule.columns, query_channels(format), format.dtype, format.fold
-        v_width = max(fold * format.strip, 256 // format.bits)  # no swizzle spans fewer than 256 bits
+        columns, channels, dtype = schedule.columns, query_channels(format), format.dtype
         return Scratch(
             k_smem=mosaic.swizzled_smem((TILE, format.key_shape[1]), dtype),
-            v_smem=mosaic.swizzled_smem((unpack.value_buffer_rows(format), fold * TILE), dtype, contracted=v_width),
+            v_smem=mosaic.swizzled_smem((TILE, format.value_shape[1]), dtype),
             scales_smem=plgpu.SMEM((2 * TILE,), jnp.float32),
             transpose_smem=plgpu.SMEM((columns, channels), jnp.float32),
             q_terms=terms.buffer(channels, columns, dtype, contracted=format.key_width),
@@ -90,32 +86,37 @@ class MmaCTA(DecodeCTA):
 
     def start_prefetch(self, first: Cursor) -> Prefetch:
         tile = self.tiles.look_up(first)
-        following = self.look_up_next(tile, first)
+        following, cursor = self.look_up_next(tile, first)
         data = self.fetch(tile, self.partition.tiles > 0)
+        self.prefetch(following, self.partition.tiles > 1)
         hadamard.store_signs(self.format, self.smem.hadamard_smem)
-        return Prefetch(tile, data, *following)
+        return Prefetch(tile, data, following, cursor)
 
     def look_up_next(self, tile: Tile, cursor: Cursor) -> tuple[Tile, Cursor]:
         after = self.tiles.advance(cursor, tile.plan)
         plan = lax.cond(after.nth == 0, lambda: self.tiles.read_plan(after.block), lambda: tile.plan)
         return self.tiles.look_up(after, plan), after
 
-    def fetch(self, tile: Tile, is_needed: jax.Array) -> list[jax.Array]:
+    def strips(self, tile: Tile, is_needed: jax.Array) -> list[jax.Array]:
         # Past its partition, every CTA reads the cache's first strip, which stays in L2. That saves a branch.
-        strips = [jnp.where(is_needed, strip, 0) for strip in self.tiles.strips(tile)]
+        return [jnp.where(is_needed, strip, 0) for strip in self.tiles.strips(tile)]
+
+    def fetch(self, tile: Tile, is_needed: jax.Array) -> list[jax.Array]:
+        strips = self.strips(tile, is_needed)
         return [
-            jnp.concatenate([mosaic.load(gmem.at[strip], self.copy_layout(gmem)) for strip in strips], axis)
-            for gmem, axis in zip(self.tiles.kv_gmem, (0, 1, 0), strict=False)
+            jnp.concatenate([mosaic.load(gmem.at[strip], self.copy_layout(gmem)) for strip in strips])
+            for gmem in self.tiles.kv_gmem
         ]
 
-    def store_tile(self, tile: Tile, k: jax.Array, v: jax.Array, scales: jax.Array | None = None) -> None:
-        if scales is None:  # An unused slot may hold NaN, which a weight of 0 would not remove.
-            positions = self.tiles.positions(tile, v.shape, 1, self.copy_layout(self.tiles.kv_gmem[1]))
-            v = jnp.where(positions != NOWHERE, v, 0)
-        else:
+    def prefetch(self, tile: Tile, is_needed: jax.Array) -> None:
+        for strip, gmem in itertools.product(self.strips(tile, is_needed), self.tiles.kv_gmem):
+            inline.prefetch(gmem.at[strip])
+
+    def store_tile(self, k: jax.Array, v: jax.Array, scales: jax.Array | None = None) -> None:
+        if scales is not None:
             mosaic.store(self.smem.scales_smem, scales)
         self.smem.k_smem[...] = k
-        self.smem.v_smem[unpack.stored_value_rows(self.format)] = v
+        self.smem.v_smem[...] = v
 
     def load_q(self, block: jax.Array) -> Ref:
         _copy(self.gmem.q.at[block, self.head], self.smem.transpose_smem.at[pl.ds(0, self.schedule.queries)])
@@ -127,20 +128,20 @@ class MmaCTA(DecodeCTA):
     def process_tile(
         self, split: Split, i: jax.Array, softmax: Softmax, prefetch: Prefetch
     ) -> tuple[Softmax, Prefetch]:
-        keys = self.describe_keys(split, prefetch.tile)
-        self.store_tile(prefetch.tile, *prefetch.data)
-        further = self.look_up_next(prefetch.following, prefetch.cursor)
-        data = self.fetch(prefetch.following, split.tiles_before + i + 1 < self.partition.tiles)
-        k = unpack.keys(self.format, self.load_operand(self.smem.k_smem), self.lhs_layout)
-        softmax = self.add_tile(softmax, split, keys, k, self.smem.scales_smem, self.weighted_values)
-        return softmax, Prefetch(prefetch.following, data, *further)
+        keys, left = self.describe_keys(split, prefetch.tile), self.partition.tiles - split.tiles_before - i - 1
+        further, cursor = self.look_up_next(prefetch.following, prefetch.cursor)
+        self.store_tile(*prefetch.data)
+        data = self.fetch(prefetch.following, left > 0)
 
-    def weighted_values(self, weights: jax.Array) -> list[jax.Array]:
-        """Vᵀ · weights, as one block."""
-        terms.write(self.smem.weight_terms, weights, self.cores)
-        folded = unpack.values(self.format, lambda rows: self.load_operand(self.smem.v_smem.at[rows]), self.lhs_layout)
-        v = jnp.concatenate(mosaic.split(folded, self.format.fold, axis=1))
-        return [terms.multiply(v, self.smem.weight_terms, self.cores)]
+        def weighted_values(weights: jax.Array) -> list[jax.Array]:
+            self.prefetch(further, left > 1)  # By now its pages are known.
+            terms.write(self.smem.weight_terms, weights, self.cores)
+            values = unpack.transposed_values(self.tiles, prefetch.tile, self.smem.v_smem, self.lhs_layout)
+            return [terms.multiply(values, self.smem.weight_terms, self.cores)]
+
+        k = unpack.channels(self.load_operand(self.smem.k_smem), self.format.key_packing, self.lhs_layout)
+        softmax = self.add_tile(softmax, split, keys, k, self.smem.scales_smem, weighted_values)
+        return softmax, Prefetch(prefetch.following, data, further, cursor)
 
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
         out_smem = self.smem.transpose_smem.at[:, : len(out)]

@@ -13,6 +13,14 @@ type WeightedValues = Callable[[jax.Array], Iterable[jax.Array]]
 """Gives Vᵀ · weights, `[channels, columns]`, in blocks of channels. Made one at a time, they need fewer registers."""
 
 
+class Key(NamedTuple):
+    """A key that is in no tile."""
+
+    logits: jax.Array  # [columns], in base 2
+    log_v_scale: jax.Array | float
+    value: jax.Array  # [channels]
+
+
 class Softmax(NamedTuple):
     out: jax.Array  # [channels, columns]
     running_max: jax.Array  # [columns]
@@ -22,16 +30,6 @@ class Softmax(NamedTuple):
     def start(cls, channels: int, running_sum: jax.Array) -> "Softmax":
         columns = running_sum.shape[1]
         return cls(full((channels, columns), 0), full((columns,), LOWEST, PER_COLUMN), running_sum)
-
-    @classmethod
-    def of_one_key(
-        cls, logits: jax.Array, log_v_scale: jax.Array | float, value: jax.Array, running_sum: jax.Array
-    ) -> "Softmax":
-        """`start`, and then `add` for one key. Its `logits` are `[columns]`, and its `value` is `[channels]`."""
-        running_max, shape = jnp.maximum(logits + log_v_scale, LOWEST), (len(value), len(logits))
-        out = spread(value, shape, 0) * spread(jnp.exp2(logits + log_v_scale - running_max), shape, 1)
-        share = jnp.exp2(logits - running_max) * (1 / len(running_sum))
-        return cls(out, running_max, running_sum + spread(share, running_sum.shape, 1))
 
     def add(
         self, logits: jax.Array, log_v_scale: jax.Array | float, weighted_values: WeightedValues, unit: float
@@ -52,6 +50,15 @@ class Softmax(NamedTuple):
             outs.append(old * spread(rescale, block.shape, 1) + block * spread(tile_rescale, block.shape, 1))
         old_sum = self.running_sum * spread(rescale, logits.shape, 1)
         return Softmax(jnp.concatenate(outs), new_max, old_sum + jnp.exp2(logits - spread(new_max, logits.shape, 1)))
+
+    def add_key(self, key: Key) -> "Softmax":
+        new_max = jnp.maximum(self.running_max, key.logits + key.log_v_scale)
+        rescale, weight = jnp.exp2(self.running_max - new_max), jnp.exp2(key.logits + key.log_v_scale - new_max)
+        by_channel, by_key = self.out.shape, self.running_sum.shape
+        value = spread(key.value, by_channel, 0) * spread(weight, by_channel, 1)
+        share = spread(jnp.exp2(key.logits - new_max) * (1 / len(self.running_sum)), by_key, 1)
+        out = self.out * spread(rescale, by_channel, 1) + value
+        return Softmax(out, new_max, self.running_sum * spread(rescale, by_key, 1) + share)
 
     def result(self) -> tuple[jax.Array, jax.Array]:
         """The normalised output and the log-sum-exp."""

@@ -102,7 +102,7 @@ class Schedule:
         footprint = Footprint(cache.format, columns, score_options, appends)
         ctas = kernel.ctas_per_multiprocessor(footprint) * card.multiprocessors()
         max_tiles = pl.cdiv(blocks.page_table.shape[1] * cache.page_size, TILE)
-        partitions = min(max(1, ctas // heads), count * max_tiles)
+        partitions = min(_aligned(max(1, ctas // heads), count), count * max_tiles)
         fixed_splits = _most_fixed_splits(max_tiles, options.scoring) if options.batch_invariant else None
         return cls(
             blocks=count,
@@ -115,6 +115,12 @@ class Schedule:
             fixed_splits=fixed_splits,
             splits=count * fixed_splits if fixed_splits else partitions + count,
         )
+
+
+def _aligned(partitions: int, blocks: int) -> int:
+    """A few partitions fewer, if they then end where blocks of one length do. The others use the bandwidth left."""
+    nearby = range(partitions, partitions - partitions // 32 - 1, -1)
+    return next((n for n in nearby if n % blocks == 0 or blocks % n == 0), partitions)
 
 
 class Partition(NamedTuple):

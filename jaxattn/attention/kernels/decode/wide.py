@@ -8,7 +8,7 @@ A latent tile (cache/format.py) takes part in both products. It is read in place
 
     dots = latent · Q_latentᵀ + rotary · Q_rotaryᵀ
 
-and transposed as the values. The tensor cores can do that for 16 bits, and 8 bits go through registers (inline.py).
+and transposed as the values. The tensor cores can do that for 16 bits, and 8 bits go through registers (transpose.py).
 """
 
 import functools
@@ -22,22 +22,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxattn.attention.kernels import inline
+from jaxattn.attention.kernels import transpose
 from jaxattn.attention.kernels.decode import hadamard, terms
 from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands, Results, Split
 from jaxattn.attention.kernels.decode.hopper import SMEM_BYTES
 from jaxattn.attention.kernels.decode.softmax import Softmax
 from jaxattn.attention.kernels.decode.stream_k import Footprint, Schedule
-from jaxattn.attention.kernels.inline import BLOCK
+from jaxattn.attention.kernels.inline import BYTE_OPERAND
 from jaxattn.attention.kernels.padding import key_channels
 from jaxattn.attention.kernels.tiles import Cursor, Tile
 from jaxattn.attention.kernels.tma import TilePipeline
 from jaxattn.attention.scoring import NOWHERE
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.device import mosaic
-from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref
+from jaxattn.device.mosaic import PER_ROW, WGMMA, Ref
 
 MAX_HEAD_DIM = 576
+BLOCK = 128  # channels of the values that one product takes
 
 
 class Scratch(NamedTuple):
@@ -97,11 +98,6 @@ class WideCTA(DecodeCTA):
             piece_terms=hadamard.terms_buffer(format, columns),
         )
 
-    @staticmethod
-    def in_channel_order(format: CacheFormat, out: jax.Array) -> jax.Array:
-        # The order only permutes the bits of a channel's number, so the Hadamard transform commutes with it.
-        return inline.restore_order(out) if format.is_latent and format.is_quantized else out
-
     def start_prefetch(self, first: Cursor) -> Cursor:
         cursor = first
         for stage in range(_stages(self.format)):
@@ -149,21 +145,19 @@ class WideCTA(DecodeCTA):
     def value_blocks(self, tile: Tile, v_smem: Ref) -> Iterable[Ref | jax.Array]:
         """Vᵀ, in blocks of `[BLOCK, TILE]` that the tensor cores can take."""
         format = self.format
-        blocks = (pl.ds(start, BLOCK) for start in range(0, format.value_dim, BLOCK))
-        refs = [v_smem.at[:, block] if format.is_latent else v_smem.at[0, block] for block in blocks]
+        refs = [v_smem.at[:, pl.ds(start, BLOCK)] for start in range(0, format.value_dim, BLOCK)]
         if format.is_quantized:
-            return map(_load_transposed_bytes, refs) if format.is_latent else refs
+            return (transpose.load(ref, BYTE_OPERAND) for ref in refs)
 
         # An unused slot may hold NaN, which a weight of 0 would not remove. Few tiles have one.
         @pl.when(~self.tiles.is_whole(tile))
         def zero_unused_slots() -> None:
-            axis, layout = (0, PER_ROW) if format.is_latent else (1, PER_COLUMN)
-            is_used = mosaic.spread(self.tiles.positions(tile, (TILE,), 0, layout), refs[0].shape, axis) != NOWHERE
+            is_used = mosaic.spread(self.tiles.positions(tile, (TILE,), 0, PER_ROW), refs[0].shape, 0) != NOWHERE
             for ref in refs:
                 ref[...] = jnp.where(is_used, plgpu.load(ref, layout=WGMMA), 0)
             plgpu.commit_smem()
 
-        return [ref.transpose((1, 0)) for ref in refs] if format.is_latent else refs
+        return [ref.transpose((1, 0)) for ref in refs]
 
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
         out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED).astype(results.out.dtype)
@@ -174,8 +168,3 @@ class WideCTA(DecodeCTA):
 def _stages(format: CacheFormat) -> int:
     """Two, unless they would leave the queries no room."""
     return 2 if Footprint(format, 0, 0).tile_bytes <= 80 * 1024 else 1
-
-
-def _load_transposed_bytes(ref: Ref) -> jax.Array:
-    squares = lax.bitcast_convert_type(mosaic.load(ref, inline.BYTE_SQUARES), jnp.int8)
-    return lax.bitcast_convert_type(inline.transpose_bytes(squares), ref.dtype)

@@ -89,7 +89,7 @@ class Consumer(Queries):
         self.swap_phase()
         if i == 0:
             values.wait(step)
-        v_smem = values.at(lax.optimization_barrier(step)).transpose((1, 0))
+        v_smem = values.at(lax.optimization_barrier(step))
         out = pl.run_state(lambda out: plgpu.wgmma(out, weights, v_smem))(plgpu.ACC.init(softmax.out))
         if is_last:
             values.release(step, self.steps)

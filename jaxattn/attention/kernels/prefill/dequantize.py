@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxattn.attention.kernels import inline
+from jaxattn.attention.kernels import inline, unpack
 from jaxattn.attention.kernels.tiles import Tile, TileMap
 from jaxattn.attention.scoring import NOWHERE
 from jaxattn.cache.format import TILE, CacheFormat
@@ -57,8 +57,9 @@ class StepInfo(NamedTuple):
         return _factors(scales, self.v_scale, 0.0)
 
 
-def dequantize(stored: jax.Array, factors: jax.Array, token_axis: int, layout: Any) -> jax.Array:
-    return inline.to_float16(stored, layout) * spread(factors, stored.shape, token_axis, layout)
+def dequantize(stored: jax.Array, packing: int, factors: jax.Array, layout: Any) -> jax.Array:
+    x = inline.to_float16(unpack.channels(stored, packing, layout), layout)
+    return x * spread(factors, x.shape, 0, layout)
 
 
 def _common_scale(scales: Sequence[jax.Array], is_present: Sequence[jax.Array]) -> jax.Array:

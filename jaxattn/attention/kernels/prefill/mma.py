@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn.attention.kernels import inline, unpack
+from jaxattn.attention.kernels import inline
 from jaxattn.attention.kernels.padding import query_channels, value_channels
 from jaxattn.attention.kernels.prefill.dequantize import StepInfo, dequantize, operand_dtype
 from jaxattn.attention.kernels.prefill.queries import WIDTH, Operands, Queries, Results, Softmax, in_two_terms
@@ -30,7 +30,7 @@ from jaxattn.device.mosaic import Ref
 class Scratch(NamedTuple):
     q_smem: Ref  # [rows, channels]
     k_smem: Ref  # [TILE, channels]
-    v_smem: Ref  # [channels, TILE]
+    v_smem: Ref  # [TILE, channels]
     scales_smem: Ref
 
 
@@ -38,7 +38,7 @@ class Strip(NamedTuple):
     """One of a tile's strips in registers, as it is stored."""
 
     k: jax.Array
-    v: list[jax.Array]  # each side of the fold
+    v: jax.Array
     scales: list[jax.Array]  # one array, if the cache is quantised
 
 
@@ -53,7 +53,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
     scratch = Scratch(
         mosaic.swizzled_smem((rows, query_channels(format)), dtype, format.key_width),
         mosaic.swizzled_smem((TILE, format.key_width), dtype, format.key_shape[1]),
-        mosaic.swizzled_smem((value_channels(format), TILE), dtype, format.strip),
+        mosaic.swizzled_smem((TILE, value_channels(format)), dtype, format.value_shape[1]),
         plgpu.SMEM((2 * TILE,), jnp.float32),
     )
 
@@ -99,7 +99,8 @@ class MmaCTA(Queries):
             following = Tile(self.plan, self.tiles.first_slot(nth + 1, self.plan), pages)
             strips, pages = self.fetch(following), self.look_up(nth + 2).pages
             inline.barrier()  # or ptxas would put those loads off until the product is nearly done
-            out = plgpu.mma(softmax.out, inline.as_mma_lhs(weights.astype(q.dtype)), _transposed(smem.v_smem))
+            v = plgpu.load(smem.v_smem, layout=plgpu.Layout.MMA_RHS(q.dtype))
+            out = plgpu.mma(softmax.out, inline.as_mma_lhs(weights.astype(q.dtype)), v)
             return Progress(softmax._replace(out=out), self.store_tile(following, strips, smem), pages)
 
         start = Progress(empty, self.store_tile(first, strips, smem), self.look_up(jnp.int32(1)).pages)
@@ -114,7 +115,7 @@ class MmaCTA(Queries):
         return [
             Strip(
                 mosaic.load(k_gmem.at[i], k_layout),
-                [mosaic.load(v_gmem.at[i, :, pl.ds(side * size, size)], v_layout) for side in range(self.format.fold)],
+                mosaic.load(v_gmem.at[i], v_layout),
                 [mosaic.load(gmem.at[i], mosaic.vector_layout(2 * size)) for gmem in scales_gmem],
             )
             for i in self.tiles.strips(tile)
@@ -127,29 +128,28 @@ class MmaCTA(Queries):
             mosaic.store(smem.scales_smem, jnp.concatenate([x for strip in strips for x in strip.scales]))
         info = StepInfo.of(self.tiles, [tile], [smem.scales_smem])
         ks, vs = zip(*(self.operands(strip, i, info, smem) for i, strip in enumerate(strips)), strict=True)
-        v = jnp.concatenate(vs, axis=1)
+        v = jnp.concatenate(vs)
         if not format.is_quantized:  # An unused slot may hold NaN, which a weight of 0 would not remove.
-            v = jnp.where(self.tiles.positions(tile, v.shape, 1, self.layouts()[1]) != NOWHERE, v, 0)
+            v = jnp.where(self.tiles.positions(tile, v.shape, 0, self.layouts()[1]) != NOWHERE, v, 0)
         mosaic.store(smem.k_smem, jnp.concatenate(ks))
-        mosaic.store(smem.v_smem.at[pl.ds(0, format.value_dim)], v)
+        mosaic.store(smem.v_smem.at[:, pl.ds(0, format.value_width)], v)
         return info
 
     def operands(self, strip: Strip, i: int, info: StepInfo, smem: Scratch) -> tuple[jax.Array, jax.Array]:
-        """K and Vᵀ of the tile's strip `i`."""
+        """K and V of the tile's strip `i`."""
         format, size, (k_layout, v_layout) = self.format, self.format.strip, self.layouts()
-        k = unpack.keys(format, strip.k, k_layout)
-        v = jnp.concatenate(inline.unpack_nibbles(strip.v[0], v_layout) if format.value_packing > 1 else strip.v)
         if not format.is_quantized:
-            return k, v
+            return strip.k, strip.v
         k_scales, v_scales = (smem.scales_smem.at[pl.ds((2 * i + nth) * size, size)] for nth in range(2))
         k_factors = info.k_factors(mosaic.load(k_scales, k_layout.reduce(1)))
-        v_factors = info.v_factors(mosaic.load(v_scales, v_layout.reduce(0)))
-        return dequantize(k, k_factors, 0, k_layout), dequantize(v, v_factors, 1, v_layout)
+        v_factors = info.v_factors(mosaic.load(v_scales, v_layout.reduce(1)))
+        k = dequantize(strip.k, format.key_packing, k_factors, k_layout)
+        return k, dequantize(strip.v, format.value_packing, v_factors, v_layout)
 
     def layouts(self) -> tuple[Any, Any]:
         """Of a strip's keys and values. Eight channels to a thread become one 16-byte store."""
         format = self.format
-        shapes = format.key_shape, (format.value_shape[0], format.strip)
+        shapes = format.key_shape, format.value_shape
         k, v = (mosaic.coalesced_layout(shape, format.bits, format.bits) for shape in shapes)
         return k, v
 

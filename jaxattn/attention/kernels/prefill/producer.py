@@ -13,16 +13,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
-from jaxattn.attention.kernels import unpack
 from jaxattn.attention.kernels.padding import query_channels, value_channels
 from jaxattn.attention.kernels.prefill.dequantize import StepInfo, dequantize, operand_dtype
 from jaxattn.attention.kernels.tiles import BlockPlan, Cursor, Tile, TileMap
 from jaxattn.attention.kernels.tma import TilePipeline
+from jaxattn.attention.scoring import NOWHERE
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.device import mosaic
 from jaxattn.device.mosaic import WGMMA, Ref
+
+# A thread has one token of a tile, and so one factor, in vectors of eight channels. Eight neighbouring lanes have eight
+# tokens, so that neither load nor store has bank conflicts.
+BY_TOKEN = plgpu.Layout.TILED(
+    plgpu.Tiling(((TILE, 16), (16, 16), (8, 16), (8,))), warp_dims=(-7,), lane_dims=(-5, -2, -3), vector_dim=-1
+)
 
 
 class OperandPipeline(NamedTuple):
@@ -37,9 +42,9 @@ class OperandPipeline(NamedTuple):
     empty: Ref
 
     @classmethod
-    def declare(cls, shape: tuple[int, ...], dtype: DTypeLike, stages: int, consumers: int) -> "OperandPipeline":
-        full, empty = (plgpu.Barrier(num_arrivals=n, num_barriers=stages) for n in (1, consumers))
-        return cls(mosaic.swizzled_smem((stages, *shape), dtype), full, empty)
+    def declare(cls, smem: Any, consumers: int) -> "OperandPipeline":
+        full, empty = (plgpu.Barrier(num_arrivals=n, num_barriers=smem.shape[0]) for n in (1, consumers))
+        return cls(smem, full, empty)
 
     @property
     def stages(self) -> int:
@@ -72,7 +77,7 @@ class Pipelines(NamedTuple):
     k_tiles: TilePipeline
     v_tiles: TilePipeline
     keys: OperandPipeline  # of [keys, channels]
-    values: OperandPipeline  # of [channels, keys]
+    values: OperandPipeline  # of the same
     info_smem: Ref  # a `StepInfo` for each stage of `keys`, whose barriers it shares
 
     @classmethod
@@ -80,10 +85,12 @@ class Pipelines(NamedTuple):
         channels, dtype = query_channels(format), operand_dtype(format)
         step_tiles = 2 if channels <= 128 else 1  # as many as the consumers' registers hold
         stages = 2 if channels * format.bits <= 2048 else 1  # as many as the shared memory holds
+        keys = mosaic.swizzled_smem((stages, step_tiles * TILE, format.key_width), dtype)
+        values = mosaic.swizzled_smem((stages, step_tiles * TILE, value_channels(format)), dtype, format.value_width)
         return cls(
             *TilePipeline.declare_apart(format, step_tiles),
-            OperandPipeline.declare((step_tiles * TILE, format.key_width), dtype, stages, consumers),
-            OperandPipeline.declare((value_channels(format), step_tiles * TILE), dtype, stages, consumers),
+            OperandPipeline.declare(keys, consumers),
+            OperandPipeline.declare(values, consumers),
             plgpu.SMEM((stages, len(StepInfo._fields)), jnp.float32),
         )
 
@@ -98,8 +105,6 @@ class Pipelines(NamedTuple):
 class Producer:
     def __init__(self, tiles: TileMap, smem: Pipelines) -> None:
         self.tiles, self.format, self.smem = tiles, tiles.cache.format, smem
-        self.k_layout = _byte_layout(smem.k_tiles.k_smem.shape[-1])
-        self.v_layout = _byte_layout(smem.v_tiles.v_smem.shape[-1])
 
     def run(self, block: jax.Array, plan: BlockPlan, steps: jax.Array) -> None:
         smem = self.smem
@@ -126,7 +131,7 @@ class Producer:
             unless_last(lambda: fetch(smem.k_tiles, upcoming))
             with smem.values.produce(step) as v_smem:
                 for i, (_, v_factors) in enumerate(factors):
-                    v_smem[:, pl.ds(i * TILE, TILE)] = self.v(i, tiles[i], v_factors)
+                    v_smem[pl.ds(i * TILE, TILE), pl.ds(0, self.format.value_width)] = self.v(i, tiles[i], v_factors)
             unless_last(lambda: fetch(smem.v_tiles, upcoming))
             return upcoming
 
@@ -140,34 +145,25 @@ class Producer:
             plgpu.barrier_wait(self.smem.k_tiles.loaded.at[i])
         return StepInfo.of(self.tiles, tiles, [self.smem.k_tiles.scales_smem.at[i] for i in range(len(tiles))])
 
-    def scales(self, i: int, layout: Any) -> tuple[jax.Array, jax.Array]:
-        return self.tiles.load_scales(self.smem.k_tiles.scales_smem.at[i], layout)
-
     def factors(self, i: int, info: StepInfo) -> tuple[jax.Array | None, jax.Array | None]:
         """What each of tile i's keys and values is multiplied by."""
         if not self.format.is_quantized:
             return None, None
-        k_scales, v_scales = self.scales(i, self.k_layout.reduce(1))[0], self.scales(i, self.v_layout.reduce(0))[1]
+        k_scales, v_scales = self.tiles.load_scales(self.smem.k_tiles.scales_smem.at[i], BY_TOKEN.reduce(1))
         return info.k_factors(k_scales), info.v_factors(v_scales)
 
     def k(self, i: int, factors: jax.Array | None) -> jax.Array:
-        k_smem, layout = self.smem.k_tiles.k_smem.at[i], self.k_layout
-        if factors is None:  # An absent key may stay NaN, since the mask replaces its logit.
-            return plgpu.load(k_smem, layout=WGMMA)
-        return dequantize(unpack.keys(self.format, plgpu.load(k_smem, layout=layout), layout), factors, 0, layout)
+        """An absent key may stay NaN, since the mask replaces its logit."""
+        return _operand(self.smem.k_tiles.k_smem.at[i], self.format.key_packing, factors)
 
     def v(self, i: int, tile: Tile, factors: jax.Array | None) -> jax.Array:
         plgpu.barrier_wait(self.smem.v_tiles.loaded.at[i])
-        layout = self.v_layout
-        folded = self.smem.v_tiles.load_values(self.tiles, tile, i, layout)
-        v = jnp.concatenate(mosaic.split(folded, self.format.fold, axis=1))
-        return v if factors is None else dequantize(v, factors, 1, layout)
+        v = _operand(self.smem.v_tiles.v_smem.at[i], self.format.value_packing, factors)
+        # An unused slot may hold NaN, which a weight of 0 would not remove. A quantised cache has NaN only in scales.
+        return v if self.format.is_quantized else jnp.where(self.tiles.positions(tile, v.shape, 0) != NOWHERE, v, 0)
 
 
-def _byte_layout(columns: int) -> Any:
-    """Eight neighbouring bytes to a thread, with rows ordered so that neither load nor store has bank conflicts."""
-    if columns % 64:
-        return plgpu.Layout.WGMMA_8BIT
-    tiling = plgpu.Tiling(((32, 64), (8, 64), (4, 64), (2, 64), (8,)))
-    rows = (-5, -3) if columns % 128 else (-3, -7)  # half a warp takes rows 0 and 1, or 0 and 4
-    return plgpu.Layout.TILED(tiling, warp_dims=(-9,), lane_dims=(*rows, -2), vector_dim=-1)
+def _operand(stored_smem: Ref, packing: int, factors: jax.Array | None) -> jax.Array:
+    if factors is None:
+        return plgpu.load(stored_smem, layout=WGMMA)
+    return dequantize(plgpu.load(stored_smem, layout=BY_TOKEN), packing, factors, BY_TOKEN)
