@@ -1,6 +1,5 @@
 """What the Mosaic GPU kernels share: their launch, register layouts and memory accesses."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,20 +14,30 @@ type Ref = Any
 
 WGMMA = plgpu.Layout.WGMMA  # [rows, columns] as the tensor cores hold it, in tiles of 64 × 8
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
+REDUCTION_BYTES = 128  # of shared memory, for each column that is reduced across warps
 
 
 def launch(
-    body: Callable[..., None], *, blocks: int, warpgroups: int = 1, barriers: bool = True, **declarations: Any
+    body: Callable[..., None],
+    *,
+    blocks: int,
+    warpgroups: int = 1,
+    barriers: bool = True,
+    reduced_columns: int = 16,
+    **declarations: Any,
 ) -> Callable[..., Any]:
     """A kernel of `blocks` thread blocks, with explicit register layouts.
 
     Without `barriers`, Mosaic adds none, and the kernel must order its own reads and writes of shared memory.
+    A reduction across warps takes two barriers for every `reduced_columns`.
     """
     params = plgpu.CompilerParams(
-        approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=not barriers
+        approx_math=True,
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        unsafe_no_auto_barriers=not barriers,
+        reduction_scratch_bytes=reduced_columns * REDUCTION_BYTES if warpgroups == 1 else 0,
     )
     if warpgroups > 1:  # Such a kernel must reduce only within warps, and gets the scratch for itself.
-        params = dataclasses.replace(params, reduction_scratch_bytes=0)
         declarations |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     return plgpu.kernel(body, grid=(blocks,), grid_names=("block",), compiler_params=params, **declarations)
 

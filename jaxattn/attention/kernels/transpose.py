@@ -77,7 +77,8 @@ def own_registers(
 
     `ldmatrix` takes from each thread the address of one row of one of four matrices, in two terms. `permute` is `prmt`.
     """
-    warp, matrix, row, own = (thread >> 5) & 3, (thread >> 3) & 3, thread & 7, {}
+    warp, matrix, row = (thread >> 5) & 3, (thread >> 3) & 3, thread & 7
+    own: dict[tuple[int, ...], Any] = {}
     for first_row in range(0, buffer.row_bytes // buffer.itemsize, ROWS):
         if buffer.itemsize == 2:
             address = buffer.address((matrix >> 1) * 8 + row, warp * 2 + (matrix & 1) + first_row // 8)

@@ -126,7 +126,8 @@ class DecodeCTA(Occupancy):
             cls(cache, scoring, schedule, gmem, writer.strips if writer else kv_gmem, smem, writer).run(final, partials)
 
         ctas, scratch = schedule.partitions * schedule.heads, cls.scratch(operands, cache.format, schedule, out_dtype)
-        kernel = mosaic.launch(decode, blocks=ctas, out_type=out_type, scratch_types=[scratch])
+        sizes = {"blocks": ctas, "reduced_columns": max(16, schedule.columns)}
+        kernel = mosaic.launch(decode, **sizes, out_type=out_type, scratch_types=[scratch])
         return kernel(operands, [] if writer else cache.strips())
 
     def __init__(
