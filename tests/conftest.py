@@ -121,7 +121,7 @@ def interpreted(monkeypatch):
         inline, "transpose_bytes", lambda x: x.T[inline.restore_order(jnp.arange(inline.BLOCK)).argsort()]
     )
     monkeypatch.setattr(inline, "barrier", lambda: None)
-    for name in ("gather", "scatter", "swap_columns"):
+    for name in ("gather", "scatter", "swap_columns", "partial_sums", "complete_sums"):
         monkeypatch.setattr(rows, name, getattr(plain_rows, name))
     params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
     with plgpu.force_gpu_interpret_mode(params), optimised(False):

@@ -24,3 +24,11 @@ def scatter(gmem, index, x, layout):
 
 def swap_columns(x, distance, layout):
     return x[:, jnp.arange(x.shape[1]) ^ distance]
+
+
+def partial_sums(x):
+    return x.sum(axis=1) / 4  # one thread's share, so that a sum that is never completed is wrong here too
+
+
+def complete_sums(partial):
+    return partial * 4

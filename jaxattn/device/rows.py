@@ -6,6 +6,7 @@ place.
 """
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, memref, vector
 
-from jaxattn.device.mosaic import Ref
+from jaxattn.device.mosaic import PER_ROW, WGMMA, Ref
 
 type Index = Sequence[jax.Array | None]
 
@@ -84,6 +85,42 @@ def swap_columns(x: jax.Array, distance: int, layout: Any) -> jax.Array:
         return result
 
     return swap_all(x)
+
+
+def partial_sums(x: jax.Array) -> jax.Array:
+    """`x.sum(axis=1)` without its shuffles: each of a row's four threads gets the sum of only its own columns.
+
+    The results can be scaled and added like any others, until `complete_sums` joins them.
+    """
+
+    @plgpu.inline_mgpu(arg_types=[WGMMA], return_type=plgpu.ShapeDtypeStruct(x.shape[:1], x.dtype, PER_ROW))
+    def add_own(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        sums = mgpu.FragmentedArray.splat(mgpu.c(0, x.mlir_dtype), x.shape[:1], PER_ROW.to_mgpu())
+        offsets = register_offsets(x.layout, x.shape)
+        for register, (row,) in register_offsets(sums.layout, sums.shape).items():
+            pair = functools.reduce(arith.addf, (x.registers[i] for i in offsets if offsets[i][0] == row))
+            total = arith.addf(*(vector.extract(pair, [], [i]) for i in range(2)))
+            sums.registers[register] = vector.broadcast(sums.registers[register].type, total)
+        return sums
+
+    return add_own(x)
+
+
+def complete_sums(partial: jax.Array) -> jax.Array:
+    """Each row's sum, from its `partial_sums`."""
+
+    def add_lanes(register: ir.Value) -> ir.Value:
+        for distance in (1, 2):
+            register = arith.addf(register, mgpu.utils.shfl_bfly(register, distance))
+        return register
+
+    @plgpu.inline_mgpu(arg_types=[PER_ROW], return_type=plgpu.ShapeDtypeStruct(partial.shape, partial.dtype, PER_ROW))
+    def complete(context: Any, partial: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        result = partial.copy()
+        result.registers[...] = np.frompyfunc(add_lanes, 1, 1)(partial.registers)
+        return result
+
+    return complete(partial)
 
 
 def register_offsets(layout: Any, shape: tuple[int, ...]) -> dict[tuple[int, ...], tuple[int, ...]]:

@@ -58,7 +58,7 @@ class Softmax(NamedTuple):
 
     out: jax.Array
     running_max: jax.Array
-    running_sum: jax.Array
+    running_sum: jax.Array  # in `rows.partial_sums`
 
 
 @dataclasses.dataclass
@@ -116,13 +116,14 @@ class Queries(abc.ABC):
 
     def write(self, results: Results, head: jax.Array, softmax: Softmax, q_smem: Ref) -> None:
         """A head's results. It overwrites the head's queries."""
-        out, factor = softmax.out, reciprocal_or_zero(softmax.running_sum)
+        total = rows.complete_sums(softmax.running_sum)
+        out, factor = softmax.out, reciprocal_or_zero(total)
         if self.format.has_hadamard_values:
             out, scale = _normalize_rows(out, q_smem.dtype)
             out, factor = self.hadamard(out, self.format.value_dim, q_smem), factor * scale
         out = _scale_rows(out, factor).astype(results.out.dtype)
         rows.scatter(results.out, (self.tokens(WGMMA), head, COLUMNS), out, WGMMA)
-        mosaic.store(results.lse.at[self.block, head, self.own], softmax.running_max + jnp.log2(softmax.running_sum))
+        mosaic.store(results.lse.at[self.block, head, self.own], softmax.running_max + jnp.log2(total))
 
     def scores(
         self, step: jax.Array, head: jax.Array, dots: jax.Array, dot_scale: jax.Array, has_pages: jax.Array
@@ -163,7 +164,7 @@ class Queries(abc.ABC):
         if self.has_score_modifier:  # Under a bias such as -1e9, the rounding of the maximum could overflow float16.
             exponents = jnp.minimum(exponents, 15.0)
         weights, rescale = jnp.exp2(exponents), jnp.exp2(softmax.running_max - new_max)
-        out, step_sum = _scale_rows(softmax.out, rescale), weights.sum(axis=1) * jnp.exp2(-log_v_scale)
+        out, step_sum = _scale_rows(softmax.out, rescale), rows.partial_sums(weights) * jnp.exp2(-log_v_scale)
         return weights, Softmax(out, new_max, softmax.running_sum * rescale + step_sum)
 
     def per_query(self, ref: Ref) -> jax.Array:
