@@ -4,6 +4,8 @@ A CTA (thread block) takes one query block for one or two query heads, and reads
 tiles. It has three warpgroups: a producer that loads and dequantises (producer.py), and two consumers (consumer.py).
 """
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -19,14 +21,18 @@ from jaxattn.cache.kv_cache import KVCache
 from jaxattn.device import card, mosaic
 from jaxattn.device.mosaic import Ref
 
+PREFETCH_QUERIES = True
+
 
 def reads(format: CacheFormat) -> bool:
     return not format.is_wide
 
 
 def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Results) -> None:
-    blocks, (_, q_heads, channels), format = len(operands.positions), operands.q.shape, cache.format
+    blocks, (tokens, q_heads, channels), format = len(operands.positions), operands.q.shape, cache.format
     cta_heads = 2 if _pairs_heads(operands, cache, scoring) else 1
+    ctas_per_block = q_heads // cta_heads
+    ctas, wave = blocks * ctas_per_block, card.multiprocessors()
     consumer_registers, producer_registers = _registers(format, cta_heads)
     scratch = Scratch(
         Pipelines.declare(format, CONSUMERS),
@@ -34,10 +40,21 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
         plgpu.Barrier(num_arrivals=CONSUMERS),
     )
 
+    def share_of(cta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A CTA's block and first head. A prompt's last blocks see the most keys, so they start first."""
+        return blocks - 1 - lax.div(cta, ctas_per_block), lax.rem(cta, ctas_per_block) * cta_heads
+
+    def prefetch_queries(gmem: Operands, cta: jax.Array) -> None:
+        """Brings a CTA's queries into L2. Nothing else runs on its multiprocessor while it waits for them."""
+        block, first_head = share_of(cta)
+        width = min(WIDTH, tokens)
+        first_token = jnp.clip(gmem.tokens[block, 0], 0, tokens - width)
+        plgpu.async_prefetch(gmem.q.at[pl.ds(first_token, width), pl.ds(first_head, cta_heads)])
+
     def prefill(gmem: Operands, kv_gmem: list[Ref], smem: Scratch) -> None:
-        (nth, head_index), warpgroup = mosaic.block_indices(q_heads // cta_heads), lax.axis_index("warpgroup")
-        block = blocks - 1 - nth  # A prompt's last blocks see the most keys, so they start first.
-        kv_head = lax.div(head_index * cta_heads, q_heads // cache.kv_heads)
+        (cta,), warpgroup = mosaic.block_indices(), lax.axis_index("warpgroup")
+        block, first_head = share_of(cta)
+        kv_head = lax.div(first_head, q_heads // cache.kv_heads)
         tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan)
         plan = tiles.read_plan(block)
         steps = pl.cdiv(plan.tiles, smem.pipelines.step_tiles)
@@ -46,13 +63,15 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
         def produce() -> None:
             plgpu.set_max_registers(producer_registers, action="decrease")
             Producer(tiles, smem.pipelines).run(block, plan, steps)
+            if ctas > wave and PREFETCH_QUERIES:  # The CTA a wave later starts at about the time that this one ends.
+                pl.when(cta + wave < ctas)(lambda: prefetch_queries(gmem, cta + wave))
 
         @pl.when((steps > 0) & (warpgroup < CONSUMERS))
         def consume() -> None:
             plgpu.set_max_registers(consumer_registers, action="increase")
-            Consumer(gmem, tiles, smem, warpgroup, block, plan, steps).run(head_index * cta_heads, results)
+            Consumer(gmem, tiles, smem, warpgroup, block, plan, steps).run(first_head, results)
 
-    sizes = {"blocks": blocks * q_heads // cta_heads, "warpgroups": CONSUMERS + 1}
+    sizes = {"blocks": ctas, "warpgroups": CONSUMERS + 1}
     mosaic.launch(prefill, **sizes, barriers=False, scratch_types=[scratch])(operands, cache.strips())
 
 
