@@ -12,15 +12,22 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxattn.attention.kernels import inline
 from jaxattn.attention.kernels.prefill.producer import Pipelines
 from jaxattn.attention.kernels.prefill.queries import WIDTH, Operands, Queries, Results, Softmax, in_two_terms
 from jaxattn.attention.kernels.tiles import BlockPlan, TileMap
 from jaxattn.cache.hadamard import PIECE, hadamard_across, piece_signs
-from jaxattn.device import mosaic
-from jaxattn.device.mosaic import Ref
+from jaxattn.device import mosaic, rows
+from jaxattn.device.mosaic import WGMMA, Ref
+from jaxattn.device.rows import COLUMNS
 
 ROWS = 64
 CONSUMERS = WIDTH // ROWS
+# In a product's layout a thread has only four neighbouring bytes of a 16-bit row. In this one it has 16, and a warp has
+# whole cache lines. So 16-bit queries and outputs change layout in shared memory.
+COALESCED = mosaic.coalesced_layout((ROWS, PIECE), bits=16)
+STAGE_QUERIES = True
+ONE_TERM = True
 
 
 class Scratch(NamedTuple):
@@ -45,11 +52,10 @@ class Consumer(Queries):
         self.pipelines, self.q_smem, self.ping_pong = smem.pipelines, smem.q_smem.at[index], smem.ping_pong
 
     def run(self, first_head: jax.Array, results: Results) -> None:
-        heads, q_scales = self.q_smem.shape[0], []
+        heads = self.q_smem.shape[0]
         # Queries stay in shared memory: ptxas has been seen to overwrite a loop-invariant operand in registers.
-        for i, q in enumerate(self.load_q(first_head, heads)):
-            q_scales.append(self.store_q(q, self.q_smem.at[i]))
-            plgpu.commit_smem()
+        q_scales = [self.store_q(q, self.q_smem.at[i]) for i, q in enumerate(self.load_q(first_head, heads))]
+        plgpu.commit_smem()
         q_scales, empty = self.start(q_scales)
 
         def consume(step: jax.Array, softmaxes: list[Softmax]) -> list[Softmax]:
@@ -110,13 +116,32 @@ class Consumer(Queries):
         else:
             pl.when(step + 1 < self.steps)(lambda: keys.wait(step + 1))
 
+    def gather(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
+        dtype = self.gmem.q.dtype
+        if dtype.itemsize > 2 or not STAGE_QUERIES:
+            return super().gather(first_head, heads)
+        for i, q in enumerate(self.gather_in(COALESCED, first_head, heads)):
+            mosaic.store(self.q_smem.at[i], lax.bitcast_convert_type(q, self.q_smem.dtype))
+        inline.barrier()
+        return [lax.bitcast_convert_type(plgpu.load(self.q_smem.at[i], layout=WGMMA), dtype) for i in range(heads)]
+
+    def scatter(self, out_gmem: Ref, head: jax.Array, out: jax.Array, q_smem: Ref) -> None:
+        if out.dtype.itemsize > 2 or out.shape[1] > q_smem.shape[1]:
+            return super().scatter(out_gmem, head, out, q_smem)
+        tokens, out_smem = self.tokens(COALESCED), q_smem.at[:, pl.ds(0, out.shape[1])]
+        out_smem[...] = lax.bitcast_convert_type(out, q_smem.dtype)
+        inline.barrier()
+        out = lax.bitcast_convert_type(mosaic.load(out_smem, COALESCED), out.dtype)
+        rows.scatter(out_gmem, (tokens, head, COLUMNS), out, COALESCED)
+
     def hadamard(self, x: jax.Array, size: int, q_smem: Ref) -> jax.Array:
         dtype, scratch_smem = q_smem.dtype, q_smem.at[:, pl.ds(0, PIECE)]
         scratch_smem[...] = piece_signs(size).astype(dtype)
         plgpu.commit_smem()
 
         def transform(piece: jax.Array, acc: Ref) -> jax.Array:
-            for term in in_two_terms(piece, dtype):
+            # Beside the error of a quantised cache, one more rounding to float16 is nothing.
+            for term in [piece.astype(dtype)] if self.format.is_quantized and ONE_TERM else in_two_terms(piece, dtype):
                 plgpu.wgmma(acc, term, scratch_smem)
             return acc[...]
 

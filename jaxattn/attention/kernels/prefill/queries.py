@@ -77,6 +77,7 @@ class Queries(abc.ABC):
         self.format, self.scoring = self.tiles.cache.format, self.tiles.scoring
         self.own, self.scores_shape = pl.ds(self.first_row, self.rows), (self.rows, self.step_tiles * TILE)
         self.unmasked_start, self.unmasked_end = (self.gmem.unmasked_slots[self.block, i] for i in range(2))
+        self.is_real = load(self.gmem.positions.at[self.block, self.own], PER_ROW) != NOWHERE
         self.has_score_modifier = self.gmem.has_score_modifier(self.scoring)
 
     @abc.abstractmethod
@@ -86,16 +87,24 @@ class Queries(abc.ABC):
     def tokens(self, layout: Any) -> jax.Array:
         return load(self.gmem.tokens.at[self.block, self.own], layout.reduce(1))
 
+    def gather(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
+        """The queries of each head, as the caller gave them."""
+        return self.gather_in(WGMMA, first_head, heads)
+
+    def gather_in(self, layout: Any, first_head: jax.Array, heads: int) -> list[jax.Array]:
+        tokens = jnp.maximum(self.tokens(layout), 0)
+        return [rows.gather(self.gmem.q, (tokens, first_head + i, COLUMNS), layout) for i in range(heads)]
+
+    def scatter(self, out_gmem: Ref, head: jax.Array, out: jax.Array, q_smem: Ref) -> None:
+        """Stores a head's output. It may overwrite `q_smem`."""
+        rows.scatter(out_gmem, (self.tokens(WGMMA), head, COLUMNS), out, WGMMA)
+
     def load_q(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
         """The queries of each head in float32, times the key scale of a conditioned cache."""
-        tokens = jnp.maximum(self.tokens(WGMMA), 0)
-        qs = [
-            rows.gather(self.gmem.q, (tokens, first_head + i, COLUMNS), WGMMA).astype(jnp.float32) for i in range(heads)
-        ]
-        if self.gmem.key_scale is None:
-            return qs
-        key_scale = load(self.gmem.key_scale.at[self.tiles.kv_head], PER_COLUMN)
-        return [q * spread(key_scale, q.shape, 1) for q in qs]
+        scale_gmem = self.gmem.key_scale
+        key_scale = None if scale_gmem is None else load(scale_gmem.at[self.tiles.kv_head], PER_COLUMN)
+        qs = [q.astype(jnp.float32) for q in self.gather(first_head, heads)]
+        return qs if key_scale is None else [q * spread(key_scale, q.shape, 1) for q in qs]
 
     def store_q(self, q: jax.Array, q_smem: Ref) -> jax.Array:
         """Leaves a head's queries in `q_smem`, in the basis of the stored keys, and returns each one's scale."""
@@ -108,8 +117,7 @@ class Queries(abc.ABC):
 
     def start(self, q_scales: list[jax.Array]) -> tuple[list[jax.Array], list[Softmax]]:
         """For each head, the scales with 1 for padding, which may hold NaN, and the softmax before any key."""
-        is_real = load(self.gmem.positions.at[self.block, self.own], PER_ROW) != NOWHERE
-        q_scales = [jnp.where(is_real, scale, 1.0) for scale in q_scales]
+        q_scales = [jnp.where(self.is_real, scale, 1.0) for scale in q_scales]
         zeros = mosaic.full((self.rows, value_channels(self.format)), 0)
         # The sums start at 0, or at NaN for a query of NaN, so that it gives NaN even if it sees no key.
         return q_scales, [Softmax(zeros, mosaic.full((self.rows,), LOWEST, PER_ROW), scale * 0) for scale in q_scales]
@@ -121,8 +129,7 @@ class Queries(abc.ABC):
         if self.format.has_hadamard_values:
             out, scale = _normalize_rows(out, q_smem.dtype)
             out, factor = self.hadamard(out, self.format.value_dim, q_smem), factor * scale
-        out = _scale_rows(out, factor).astype(results.out.dtype)
-        rows.scatter(results.out, (self.tokens(WGMMA), head, COLUMNS), out, WGMMA)
+        self.scatter(results.out, head, _scale_rows(out, factor).astype(results.out.dtype), q_smem)
         mosaic.store(results.lse.at[self.block, head, self.own], softmax.running_max + jnp.log2(total))
 
     def scores(
