@@ -5,6 +5,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.attention.kernels import inline
+from jaxattn.attention.kernels.prefill import consumer
 from jaxattn.cache import append_rows
 from jaxattn.device import rows
 
@@ -39,7 +40,9 @@ def test_a_products_result_is_in_the_registers_of_a_left_operand():
         np.testing.assert_array_equal(result, operand)
 
 
-@pytest.mark.parametrize("layout", [plgpu.Layout.WGMMA, append_rows.BY_CHANNEL, *map(append_rows._by_token, (16, 32))])
+@pytest.mark.parametrize(
+    "layout", [plgpu.Layout.WGMMA, consumer.COALESCED, append_rows.BY_CHANNEL, *map(append_rows._by_token, (16, 32))]
+)
 def test_a_threads_registers_lie_at_fixed_offsets_and_have_the_rows_of_its_vectors(layout):
     shape = 128, 128
     offsets = np.array(list(rows.register_offsets(layout.to_mgpu(), shape).values()))

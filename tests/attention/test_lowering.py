@@ -80,6 +80,7 @@ def test_odd_head_sizes_append_with_xla_and_attend_on_the_kernel(head_dim):
         {},
         {"dtype": jnp.bfloat16, "head_dim": 256},
         {"dtype": jnp.float8_e4m3fn, "head_dim": 64, "page_size": 16},
+        {"dtype": (jnp.int8, jnp.int4), "head_dim": 192, "value_dim": 128},
         {**EVERY_OPTION, "tree_mask": None, "batch_invariant": False},
     ],
 )

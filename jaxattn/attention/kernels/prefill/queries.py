@@ -27,6 +27,7 @@ from jaxattn.device.rows import COLUMNS
 
 WIDTH = 128  # query tokens of a block
 LOG2_MAX_WEIGHT = 8  # Weights go up to 256 rather than 1, so that float16 keeps more of the small ones.
+MASK_TAILS = True
 
 
 class Operands(NamedTuple):
@@ -154,12 +155,28 @@ class Queries(abc.ABC):
             bias = None if gmem.bias is None else jnp.concatenate([self.bias(head, slot) for slot in slots], axis=1)
             logits = self.scoring.logits(_scale_rows(dots, dot_scale), *positions(), dot_offset, slope, bias)
             return logits, mosaic.full((self.rows,), LOG2_E, PER_ROW)
+
+        def mask_each() -> jax.Array:
+            return jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf)
+
+        def mask() -> jax.Array:
+            if self.scoring.sliding_window is not None or not MASK_TAILS:
+                return mask_each()
+            return lax.cond(has_pages > 0, lambda: self.mask_tails(dots, slots[0]), mask_each)
+
         # Nearly every step of a long prompt needs no mask.
         is_unmasked = (self.unmasked_start <= slots[0]) & (slots[-1] + TILE <= self.unmasked_end) & (has_pages > 0)
-        dots = lax.cond(
-            is_unmasked, lambda: dots, lambda: jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf)
-        )
-        return dots, jnp.maximum(dot_scale * (abs(float(self.scoring.scale)) * LOG2_E), MIN_SCALE)
+        scores = lax.cond(is_unmasked, lambda: dots, mask)
+        return scores, jnp.maximum(dot_scale * (abs(float(self.scoring.scale)) * LOG2_E), MIN_SCALE)
+
+    def mask_tails(self, dots: jax.Array, first_slot: jax.Array) -> jax.Array:
+        """Without a window or a missing page, a query sees all keys up to some slot, so one comparison masks a dot."""
+        query, shape = load(self.gmem.positions.at[self.block, self.own], PER_ROW), (self.rows, 8)
+        _, seen = self.scoring.keys_seen(query, self.plan.end)
+        end = jnp.minimum(seen.end, mosaic.signed(jnp.where(query != NOWHERE, self.plan.end, 0)))
+        room = spread(end - first_slot, shape, 0) - mosaic.iota(shape, 1)
+        pieces = mosaic.split(dots, dots.shape[1] // 8, axis=1)
+        return jnp.concatenate([jnp.where(room > 8 * i, x, -jnp.inf) for i, x in enumerate(pieces)], axis=1)
 
     def update_softmax(
         self, scores: jax.Array, factor: jax.Array, v_scale: jax.Array, softmax: Softmax
