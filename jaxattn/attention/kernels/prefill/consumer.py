@@ -27,7 +27,6 @@ CONSUMERS = WIDTH // ROWS
 # whole cache lines. So 16-bit queries and outputs change layout in shared memory.
 COALESCED = mosaic.coalesced_layout((ROWS, PIECE), bits=16)
 STAGE_QUERIES = True
-ONE_TERM = True
 
 
 class Scratch(NamedTuple):
@@ -141,7 +140,7 @@ class Consumer(Queries):
 
         def transform(piece: jax.Array, acc: Ref) -> jax.Array:
             # Beside the error of a quantised cache, one more rounding to float16 is nothing.
-            for term in [piece.astype(dtype)] if self.format.is_quantized and ONE_TERM else in_two_terms(piece, dtype):
+            for term in [piece.astype(dtype)] if self.format.is_quantized else in_two_terms(piece, dtype):
                 plgpu.wgmma(acc, term, scratch_smem)
             return acc[...]
 
