@@ -120,7 +120,7 @@ def interpreted(monkeypatch):
         monkeypatch.setattr(transpose, name, getattr(plain_rows, f"transpose_{name}"))
     monkeypatch.setattr(inline, "barrier", lambda: None)
     monkeypatch.setattr(inline, "prefetch", lambda gmem: None)
-    for name in ("gather", "scatter", "swap_columns"):
+    for name in ("gather", "scatter", "swap_columns", "partial_sums", "complete_sums"):
         monkeypatch.setattr(rows, name, getattr(plain_rows, name))
     params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
     with plgpu.force_gpu_interpret_mode(params), optimised(False):

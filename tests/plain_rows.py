@@ -33,3 +33,11 @@ def transpose_load(smem, layout):
 
 def transpose_deinterleave(x):
     return x.reshape(-1, 2, 8, x.shape[1]).swapaxes(1, 2).reshape(x.shape)
+
+
+def partial_sums(x):
+    return x.sum(axis=1) / 4  # one thread's share, so that a sum that is never completed is wrong here too
+
+
+def complete_sums(partial):
+    return partial * 4

@@ -27,6 +27,7 @@ from jaxattn.device.rows import COLUMNS
 
 WIDTH = 128  # query tokens of a block
 LOG2_MAX_WEIGHT = 8  # Weights go up to 256 rather than 1, so that float16 keeps more of the small ones.
+MASK_TAILS = True
 
 
 class Operands(NamedTuple):
@@ -58,7 +59,7 @@ class Softmax(NamedTuple):
 
     out: jax.Array
     running_max: jax.Array
-    running_sum: jax.Array
+    running_sum: jax.Array  # in `rows.partial_sums`
 
 
 @dataclasses.dataclass
@@ -77,6 +78,7 @@ class Queries(abc.ABC):
         self.format, self.scoring = self.tiles.cache.format, self.tiles.scoring
         self.own, self.scores_shape = pl.ds(self.first_row, self.rows), (self.rows, self.step_tiles * TILE)
         self.unmasked_start, self.unmasked_end = (self.gmem.unmasked_slots[self.block, i] for i in range(2))
+        self.is_real = load(self.gmem.positions.at[self.block, self.own], PER_ROW) != NOWHERE
         self.has_score_modifier = self.gmem.has_score_modifier(self.scoring)
 
     @abc.abstractmethod
@@ -86,16 +88,24 @@ class Queries(abc.ABC):
     def tokens(self, layout: Any) -> jax.Array:
         return load(self.gmem.tokens.at[self.block, self.own], layout.reduce(1))
 
+    def gather(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
+        """The queries of each head, as the caller gave them."""
+        return self.gather_in(WGMMA, first_head, heads)
+
+    def gather_in(self, layout: Any, first_head: jax.Array, heads: int) -> list[jax.Array]:
+        tokens = jnp.maximum(self.tokens(layout), 0)
+        return [rows.gather(self.gmem.q, (tokens, first_head + i, COLUMNS), layout) for i in range(heads)]
+
+    def scatter(self, out_gmem: Ref, head: jax.Array, out: jax.Array, q_smem: Ref) -> None:
+        """Stores a head's output. It may overwrite `q_smem`."""
+        rows.scatter(out_gmem, (self.tokens(WGMMA), head, COLUMNS), out, WGMMA)
+
     def load_q(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
         """The queries of each head in float32, times the key scale of a conditioned cache."""
-        tokens = jnp.maximum(self.tokens(WGMMA), 0)
-        qs = [
-            rows.gather(self.gmem.q, (tokens, first_head + i, COLUMNS), WGMMA).astype(jnp.float32) for i in range(heads)
-        ]
-        if self.gmem.key_scale is None:
-            return qs
-        key_scale = load(self.gmem.key_scale.at[self.tiles.kv_head], PER_COLUMN)
-        return [q * spread(key_scale, q.shape, 1) for q in qs]
+        scale_gmem = self.gmem.key_scale
+        key_scale = None if scale_gmem is None else load(scale_gmem.at[self.tiles.kv_head], PER_COLUMN)
+        qs = [q.astype(jnp.float32) for q in self.gather(first_head, heads)]
+        return qs if key_scale is None else [q * spread(key_scale, q.shape, 1) for q in qs]
 
     def store_q(self, q: jax.Array, q_smem: Ref) -> jax.Array:
         """Leaves a head's queries in `q_smem`, in the basis of the stored keys, and returns each one's scale."""
@@ -108,21 +118,20 @@ class Queries(abc.ABC):
 
     def start(self, q_scales: list[jax.Array]) -> tuple[list[jax.Array], list[Softmax]]:
         """For each head, the scales with 1 for padding, which may hold NaN, and the softmax before any key."""
-        is_real = load(self.gmem.positions.at[self.block, self.own], PER_ROW) != NOWHERE
-        q_scales = [jnp.where(is_real, scale, 1.0) for scale in q_scales]
+        q_scales = [jnp.where(self.is_real, scale, 1.0) for scale in q_scales]
         zeros = mosaic.full((self.rows, value_channels(self.format)), 0)
         # The sums start at 0, or at NaN for a query of NaN, so that it gives NaN even if it sees no key.
         return q_scales, [Softmax(zeros, mosaic.full((self.rows,), LOWEST, PER_ROW), scale * 0) for scale in q_scales]
 
     def write(self, results: Results, head: jax.Array, softmax: Softmax, q_smem: Ref) -> None:
         """A head's results. It overwrites the head's queries."""
-        out, factor = softmax.out, reciprocal_or_zero(softmax.running_sum)
+        total = rows.complete_sums(softmax.running_sum)
+        out, factor = softmax.out, reciprocal_or_zero(total)
         if self.format.has_hadamard_values:
             out, scale = _normalize_rows(out, q_smem.dtype)
             out, factor = self.hadamard(out, self.format.value_dim, q_smem), factor * scale
-        out = _scale_rows(out, factor).astype(results.out.dtype)
-        rows.scatter(results.out, (self.tokens(WGMMA), head, COLUMNS), out, WGMMA)
-        mosaic.store(results.lse.at[self.block, head, self.own], softmax.running_max + jnp.log2(softmax.running_sum))
+        self.scatter(results.out, head, _scale_rows(out, factor).astype(results.out.dtype), q_smem)
+        mosaic.store(results.lse.at[self.block, head, self.own], softmax.running_max + jnp.log2(total))
 
     def scores(
         self, step: jax.Array, head: jax.Array, dots: jax.Array, dot_scale: jax.Array, has_pages: jax.Array
@@ -146,12 +155,28 @@ class Queries(abc.ABC):
             bias = None if gmem.bias is None else jnp.concatenate([self.bias(head, slot) for slot in slots], axis=1)
             logits = self.scoring.logits(_scale_rows(dots, dot_scale), *positions(), dot_offset, slope, bias)
             return logits, mosaic.full((self.rows,), LOG2_E, PER_ROW)
+
+        def mask_each() -> jax.Array:
+            return jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf)
+
+        def mask() -> jax.Array:
+            if self.scoring.sliding_window is not None or not MASK_TAILS:
+                return mask_each()
+            return lax.cond(has_pages > 0, lambda: self.mask_tails(dots, slots[0]), mask_each)
+
         # Nearly every step of a long prompt needs no mask.
         is_unmasked = (self.unmasked_start <= slots[0]) & (slots[-1] + TILE <= self.unmasked_end) & (has_pages > 0)
-        dots = lax.cond(
-            is_unmasked, lambda: dots, lambda: jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf)
-        )
-        return dots, jnp.maximum(dot_scale * (abs(float(self.scoring.scale)) * LOG2_E), MIN_SCALE)
+        scores = lax.cond(is_unmasked, lambda: dots, mask)
+        return scores, jnp.maximum(dot_scale * (abs(float(self.scoring.scale)) * LOG2_E), MIN_SCALE)
+
+    def mask_tails(self, dots: jax.Array, first_slot: jax.Array) -> jax.Array:
+        """Without a window or a missing page, a query sees all keys up to some slot, so one comparison masks a dot."""
+        query, shape = load(self.gmem.positions.at[self.block, self.own], PER_ROW), (self.rows, 8)
+        _, seen = self.scoring.keys_seen(query, self.plan.end)
+        end = jnp.minimum(seen.end, mosaic.signed(jnp.where(query != NOWHERE, self.plan.end, 0)))
+        room = spread(end - first_slot, shape, 0) - mosaic.iota(shape, 1)
+        pieces = mosaic.split(dots, dots.shape[1] // 8, axis=1)
+        return jnp.concatenate([jnp.where(room > 8 * i, x, -jnp.inf) for i, x in enumerate(pieces)], axis=1)
 
     def update_softmax(
         self, scores: jax.Array, factor: jax.Array, v_scale: jax.Array, softmax: Softmax
@@ -163,7 +188,7 @@ class Queries(abc.ABC):
         if self.has_score_modifier:  # Under a bias such as -1e9, the rounding of the maximum could overflow float16.
             exponents = jnp.minimum(exponents, 15.0)
         weights, rescale = jnp.exp2(exponents), jnp.exp2(softmax.running_max - new_max)
-        out, step_sum = _scale_rows(softmax.out, rescale), weights.sum(axis=1) * jnp.exp2(-log_v_scale)
+        out, step_sum = _scale_rows(softmax.out, rescale), rows.partial_sums(weights) * jnp.exp2(-log_v_scale)
         return weights, Softmax(out, new_max, softmax.running_sum * rescale + step_sum)
 
     def per_query(self, ref: Ref) -> jax.Array:
