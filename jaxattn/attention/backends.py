@@ -86,7 +86,6 @@ class DenseBackend(NamedTuple):
     device: Device = ANY_DEVICE
     takes_segments: bool = True
     is_plain_jax: bool = False  # so that the compiler can partition it
-    only_when_named: bool = False
 
 
 XLA = Backend("xla", xla, write=append.write_with_xla, sums_vary_with_width=True)
@@ -98,8 +97,7 @@ BACKENDS = (  # fastest first
 DENSE_XLA = DenseBackend("xla", dense_xla.attend, dense_xla.unsupported, is_plain_jax=True)
 DENSE_BACKENDS = (  # fastest first
     DenseBackend("cudnn", cudnn.attend, cudnn.unsupported, SINCE_AMPERE, takes_segments=False),
-    # It has yet to run on a GPU. Once `bench.train` passes there, delete `only_when_named`.
-    DenseBackend("mosaic", flash.attend, flash.unsupported, HOPPER, only_when_named=True),
+    DenseBackend("mosaic", flash.attend, flash.unsupported, HOPPER),
     DENSE_XLA,
 )
 
@@ -162,9 +160,7 @@ def choose_dense(
     if not on_gpu:
         return Choice(DENSE_XLA, DENSE_XLA)
     reasons = []
-    for backend in DENSE_BACKENDS:
-        if backend.only_when_named or backend is DENSE_XLA:
-            continue
+    for backend in DENSE_BACKENDS[:-1]:
         if obstacle := obstacle_to(backend):
             reasons.append(f'"{backend.name}" does not support {obstacle}')
         elif sharding.may_be_split_unseen(q):

@@ -112,9 +112,18 @@ def test_a_gpu_without_cudnn_takes_xla(monkeypatch):
         assert chosen(monkeypatch, "A100", heads()) == "xla"
 
 
-def test_the_kernels_run_only_when_named(monkeypatch):
-    assert chosen(monkeypatch, "H100", heads(9), logits_soft_cap=1.0) == "xla"
-    assert chosen(monkeypatch, "H100", heads(9), logits_soft_cap=1.0, implementation="mosaic") == "mosaic"
+@pytest.mark.parametrize("obstacle", [name for name in BEYOND_CUDNN if name != "a bias"])
+def test_hopper_gets_the_kernels_for_what_cudnn_lacks(monkeypatch, obstacle):
+    assert chosen(monkeypatch, "H100", heads(), **BEYOND_CUDNN[obstacle]) == "mosaic"
+
+
+def test_the_kernels_lower_by_default_in_a_scan_of_rematerialised_layers():
+    def loss(q, k, v):
+        layer = jax.checkpoint(lambda q, _: (dense_attention(q, k, v, logits_soft_cap=30.0), None))
+        return jax.lax.scan(layer, q, length=2)[0].astype(jnp.float32).sum()
+
+    with as_if_on("H100"):
+        assert "mosaic_gpu" in lowered(jax.grad(loss, (0, 1, 2)), heads(128))
 
 
 @pytest.mark.parametrize(

@@ -88,6 +88,20 @@ def test_the_gradient_over_16k_tokens_and_150k_words_takes_under_2_gb(monkeypatc
     assert memory.temp_size_in_bytes < 2e9
 
 
+@pytest.mark.gpu
+def test_packed_documents_train_on_the_kernels_by_default():
+    config = Config(vocab_size=300, **SIZES | {"head_dim": 64}, rotary=Rotary(head_dim=64))
+    model, tokens = Decoder(config, **MIXED, rngs=nnx.Rngs(0)), np.random.default_rng(0).integers(300, size=(2, 333))
+    ids = np.stack([np.arange(333) // 150, np.where(np.arange(333) < 300, 0, -1)])
+
+    def gradient(**options):
+        return jax.jit(jax.grad(lambda model: model.logprobs(tokens, segment_ids=ids, **options).mean()))
+
+    assert "mosaic_gpu" in gradient().lower(model).as_text()
+    got, want = (np.concatenate(jax.tree.leaves(f(model)), None) for f in (gradient(), gradient(implementation="xla")))
+    assert np.linalg.norm(got - want) < 2e-2 * np.linalg.norm(want)  # Each rounds to bfloat16 several times.
+
+
 @pytest.mark.slow
 def test_linen_reaches_logprobs():
     wrapped, tokens = nnx.bridge.ToLinen(Decoder, args=(CONFIG,), kwargs=MIXED), np.int32([5, 299, 130])
