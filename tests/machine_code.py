@@ -68,6 +68,8 @@ HOPPER_ONLY = {
     "decode, fused, fp8": {"fused": True, "dtype": jnp.float8_e4m3fn},
     "decode, fused, int4, window": {"fused": True, "dtype": jnp.int4, "sliding_window": 1000},
     "decode, fused, page size 16, head size 64": {"fused": True, "page_size": 16, "head_dim": 64, **TWO_OPTIONS},
+    "decode, page size 16, fp8, window": {"page_size": 16, "dtype": jnp.float8_e4m3fn, "sliding_window": 1000},
+    "decode, fused, page size 16, bf16": {"fused": True, "page_size": 16, "head_dim": 64, "dtype": jnp.bfloat16},
     "decode, mma": {"implementation": "mosaic_mma"},
     "prefill, mma": {"q_len": 1024, "implementation": "mosaic_mma"},
     "prefill, soft cap": {"q_len": 1024, "logits_soft_cap": 30.0},

@@ -56,12 +56,11 @@ class HopperCTA(DecodeCTA):
     @staticmethod
     def ctas_per_multiprocessor(footprint: Footprint) -> int:
         # CTAs on one multiprocessor hide each other's latency. Two saturate the memory when a tile is 16 kB in one
-        # strip, and more are slower. Smaller copies need four, or as many as the registers allow.
-        has_small_copies = footprint.tile_bytes < 16384 or footprint.format.strip < TILE
-        wanted = 2
-        if has_small_copies and footprint.accumulators <= 1024:
-            is_heavy = footprint.score_options > 1 or (footprint.appends and footprint.format.strip < TILE)
-            wanted = 3 if is_heavy and footprint.accumulators > 512 else 4
+        # strip, and more are no faster. Smaller copies need four, or as many as the registers allow.
+        format, wanted = footprint.format, 2
+        if (footprint.tile_bytes < 16384 or format.strip < TILE) and footprint.accumulators <= 1024:
+            is_plain = format.dtype == jnp.int8 and footprint.score_options <= 1 and not footprint.appends
+            wanted = 4 if is_plain or (format.is_quantized and footprint.accumulators <= 512) else 3
         smem_bytes = STAGES * footprint.tile_bytes + 16 * footprint.accumulators + 8192  # an upper estimate
         return max(1, min(wanted, SMEM_BYTES // smem_bytes))
 
