@@ -21,7 +21,7 @@ type Number = Any  # an integer that differs between threads: in inline code, a 
 
 BYTE_OPERAND = plgpu.Layout.WGMMA_8BIT
 WARPGROUP = 128
-PREFETCH_BYTES = 64  # that L2 fetches at once
+PREFETCH_BYTES = 32  # a sector, which is what L2 fetches at once
 
 
 def to_float16(x: jax.Array, layout: Any) -> jax.Array:

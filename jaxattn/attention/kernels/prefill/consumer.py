@@ -26,7 +26,6 @@ CONSUMERS = WIDTH // ROWS
 # In a product's layout a thread has only four neighbouring bytes of a 16-bit row. In this one it has 16, and a warp has
 # whole cache lines. So 16-bit queries and outputs change layout in shared memory.
 COALESCED = mosaic.coalesced_layout((ROWS, PIECE), bits=16)
-STAGE_QUERIES = True
 
 
 class Scratch(NamedTuple):
@@ -117,7 +116,7 @@ class Consumer(Queries):
 
     def gather(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
         dtype = self.gmem.q.dtype
-        if dtype.itemsize > 2 or not STAGE_QUERIES:
+        if dtype.itemsize > 2:
             return super().gather(first_head, heads)
         for i, q in enumerate(self.gather_in(COALESCED, first_head, heads)):
             mosaic.store(self.q_smem.at[i], lax.bitcast_convert_type(q, self.q_smem.dtype))

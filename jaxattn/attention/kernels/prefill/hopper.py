@@ -21,8 +21,6 @@ from jaxattn.cache.kv_cache import KVCache
 from jaxattn.device import card, mosaic
 from jaxattn.device.mosaic import Ref
 
-PREFETCH_QUERIES = True
-
 
 def reads(format: CacheFormat) -> bool:
     return not format.is_wide
@@ -63,7 +61,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
         def produce() -> None:
             plgpu.set_max_registers(producer_registers, action="decrease")
             Producer(tiles, smem.pipelines).run(block, plan, steps)
-            if ctas > wave and PREFETCH_QUERIES:  # The CTA a wave later starts at about the time that this one ends.
+            if ctas > wave:  # The CTA a wave later starts at about the time that this one ends.
                 pl.when(cta + wave < ctas)(lambda: prefetch_queries(gmem, cta + wave))
 
         @pl.when((steps > 0) & (warpgroup < CONSUMERS))

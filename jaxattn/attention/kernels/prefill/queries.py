@@ -27,7 +27,6 @@ from jaxattn.device.rows import COLUMNS
 
 WIDTH = 128  # query tokens of a block
 LOG2_MAX_WEIGHT = 8  # Weights go up to 256 rather than 1, so that float16 keeps more of the small ones.
-MASK_TAILS = True
 
 
 class Operands(NamedTuple):
@@ -160,7 +159,7 @@ class Queries(abc.ABC):
             return jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf)
 
         def mask() -> jax.Array:
-            if self.scoring.sliding_window is not None or not MASK_TAILS:
+            if self.scoring.sliding_window is not None:
                 return mask_each()
             return lax.cond(has_pages > 0, lambda: self.mask_tails(dots, slots[0]), mask_each)
 
