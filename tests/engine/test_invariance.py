@@ -48,7 +48,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_through_score():
     def bits(completions):
         return [(x.tokens, x.logprobs, x.top_tokens, x.top_logprobs) for x in completions]
 
-    wide, tight = engine(max_batch=count), engine(max_batch=3 * SCALE, pages=8 * SCALE**2, draft=PromptLookup())
+    wide, tight = engine(max_batch=count), engine(max_batch=3 * SCALE, pages=512 if ON_GPU else 8, draft=PromptLookup())
     expected = wide.generate(prompts, **options)
     with expect_preemption():
         drafted = tight.generate(prompts, **options)
