@@ -15,6 +15,8 @@ PROMPTS = [  # a label and its job, then a baseline's label and the jobs that ad
     ("An 8k prompt", "8k prompt", "cuDNN", ["8k prompt, cuDNN"]),
     ("The same without key conditioning", "8k prompt, unconditioned", "cuDNN", ["8k prompt, cuDNN"]),
     ("A chunk of 2k on 30k", "2k on 30k", "cuDNN", ["2k on 30k, cuDNN"]),
+    ('An 8k prompt on `"mosaic_mma"`', "8k prompt, mma", "cuDNN", ["8k prompt, cuDNN"]),
+    ("32 prompts of 256", "32 prompts of 256", "One of 8k", ["8k prompt"]),
     ("63 rows at 4k and a chunk of 512", "63 × 4k and a chunk of 512", "The two apart", ["63 × 4k", "a chunk of 512"]),
     ("64 rows of 256 on one 8k prefix, with `share_prefix`", SHARING, "Distinct pages", ["distinct 8k prefixes"]),
     ("The same", SHARING, "Shared pages, without `share_prefix`", ["shared 8k prefix"]),
@@ -56,8 +58,10 @@ def plot(record: dict) -> None:
 
 def decode_tables(results: dict) -> None:
     others = {"unconditioned int8": "ours, unconditioned", "xla int8": "our XLA path", "bare read": "bare read"}
-    comparison("8-bit caches", results, EIGHT_BIT | others, ["xqa fp8"], "ours / XQA fp8")
-    comparison("bfloat16 caches", results, SIXTEEN_BIT, list(SIXTEEN_BIT)[1:], "ours / best")
+    eight_bit = EIGHT_BIT | {"balanced fp8": "`BatchAttention` fp8"} | others
+    sixteen_bit = SIXTEEN_BIT | {"balanced bf16": "`BatchAttention`"}
+    comparison("8-bit caches", results, eight_bit, ["xqa fp8"], "ours / XQA fp8")
+    comparison("bfloat16 caches", results, sixteen_bit, list(sixteen_bit)[1:], "ours / best")
     rows = []
     for shape in MAIN:
         hopper, mma, read = (results[shape][x] for x in ("int8", "mma int8", "bare read"))
@@ -84,7 +88,7 @@ def layer_table(results: dict) -> None:
 
 def prefill_table(results: dict) -> None:
     rows = []
-    for label, job, baseline_label, baseline_jobs in PROMPTS:
+    for label, job, baseline_label, baseline_jobs in (row for row in PROMPTS if row[1] in results):
         us, parts = results[job]["us"], [results[name]["us"] for name in baseline_jobs]
         rows.append(
             [label, f"{us:.0f}", baseline_label, " + ".join(f"{x:.0f}" for x in parts), f"{us / sum(parts):.2f}"]

@@ -39,7 +39,7 @@ class Footprint(NamedTuple):
     format: CacheFormat
     columns: int
     score_options: int  # how many of a window, a score modifier, ALiBi, a bias and a tree are on; each takes registers
-    appends: bool = False  # which takes about 25 more
+    appends: bool = False  # which takes about 20 more
 
     @property
     def accumulators(self) -> int:
