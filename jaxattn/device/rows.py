@@ -7,7 +7,7 @@ place.
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -78,13 +78,7 @@ def swap_columns(x: jax.Array, distance: int, layout: Any) -> jax.Array:
             return vector.shuffle(register, register, [i ^ distance for i in range(size)])
         return mgpu.utils.shfl_bfly(register, distance // size)
 
-    @plgpu.inline_mgpu(arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout))
-    def swap_all(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        result = x.copy()
-        result.registers[...] = np.frompyfunc(swap, 1, 1)(x.registers)
-        return result
-
-    return swap_all(x)
+    return map_registers(swap, x, layout)
 
 
 def partial_sums(x: jax.Array) -> jax.Array:
@@ -114,13 +108,19 @@ def complete_sums(partial: jax.Array) -> jax.Array:
             register = arith.addf(register, mgpu.utils.shfl_bfly(register, distance))
         return register
 
-    @plgpu.inline_mgpu(arg_types=[PER_ROW], return_type=plgpu.ShapeDtypeStruct(partial.shape, partial.dtype, PER_ROW))
-    def complete(context: Any, partial: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        result = partial.copy()
-        result.registers[...] = np.frompyfunc(add_lanes, 1, 1)(partial.registers)
+    return map_registers(add_lanes, partial, PER_ROW)
+
+
+def map_registers(function: Callable[[ir.Value], ir.Value], x: jax.Array, layout: Any) -> jax.Array:
+    """Replaces each vector that a thread holds with another of its type."""
+
+    @plgpu.inline_mgpu(arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout))
+    def apply(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        result = x.copy()
+        result.registers[...] = np.frompyfunc(function, 1, 1)(x.registers)
         return result
 
-    return complete(partial)
+    return apply(x)
 
 
 def register_offsets(layout: Any, shape: tuple[int, ...]) -> dict[tuple[int, ...], tuple[int, ...]]:

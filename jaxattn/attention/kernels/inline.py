@@ -3,6 +3,7 @@
 The interpreter cannot run these, so the tests put plain `jnp` code in their place.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -15,7 +16,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 
 from jaxattn.device.mosaic import Ref
-from jaxattn.device.rows import READ_ONLY
+from jaxattn.device.rows import READ_ONLY, map_registers
 
 type Number = Any  # an integer that differs between threads: in inline code, a scalar `FragmentedArray`
 
@@ -83,22 +84,14 @@ def pointer(ref: ir.Value, offset: Number) -> ir.Value:
 def unpack_nibbles(packed: jax.Array, layout: Any) -> tuple[jax.Array, jax.Array]:
     """`nibbles.unpack(packed)`, in three instructions for eight channels."""
 
-    def level(shift: int) -> jax.Array:
-        def of_register(register: ir.Value) -> ir.Value:
-            words = ir.VectorType.get((ir.VectorType(register.type).shape[0] // 4,), _int32())
-            shifted = arith.shli(vector.bitcast(words, register), mgpu.c(shift, words))
-            nibbles = arith.andi(shifted, mgpu.c(0xF0F0F0F0 - 2**32, words))
-            return vector.bitcast(register.type, arith.xori(nibbles, mgpu.c(0x08080808, words)))
+    def level(shift: int, register: ir.Value) -> ir.Value:
+        words = ir.VectorType.get((ir.VectorType(register.type).shape[0] // 4,), _int32())
+        shifted = arith.shli(vector.bitcast(words, register), mgpu.c(shift, words))
+        nibbles = arith.andi(shifted, mgpu.c(0xF0F0F0F0 - 2**32, words))
+        return vector.bitcast(register.type, arith.xori(nibbles, mgpu.c(0x08080808, words)))
 
-        @plgpu.inline_mgpu(arg_types=[layout], return_type=plgpu.ShapeDtypeStruct(packed.shape, packed.dtype, layout))
-        def of_array(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            result = x.copy()
-            result.registers[...] = np.frompyfunc(of_register, 1, 1)(x.registers)
-            return result
-
-        return of_array(packed)
-
-    return level(4), level(0)
+    low, high = (map_registers(functools.partial(level, shift), packed, layout) for shift in (4, 0))
+    return low, high
 
 
 def _plus_1152(register: ir.Value) -> ir.Value:
