@@ -126,9 +126,9 @@ class Engine:
         if self._jobs:
             raise RuntimeError("poll was called from on_update, and would take the job's completions; call it after")
         self._loop.advance()
-        if any(self._ledger.samples[id].is_finished for id in self._ledger.changed):
-            self._loop.finish_compiling()
         completions = {id: self._ledger.samples[id].snapshot() for id in sorted(self._ledger.changed)}
+        if any(completion.finish_reason not in (None, "cancelled") for completion in completions.values()):
+            self._loop.finish_compiling()
         self._ledger.mark_reported(completions)
         return completions
 

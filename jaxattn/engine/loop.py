@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +65,9 @@ class Loop:
 
     def advance(self) -> None:
         """Deal with the next call's reports, if any task is unfinished. No exception leaves the loop unusable."""
-        if self._scheduler is None and all(task.is_finished for task in self.queue):
+        if self._plan and not self.runner.is_ready(self._plan.shape) and self._is_idle():
+            self.restart()  # Cancelled tasks do not wait for the compiler.
+        if self._scheduler is None and self._is_idle():
             return self.queue.clear()
         with self._recovering():
             scheduler = self._scheduler = self._scheduler or self._start()
@@ -78,19 +81,23 @@ class Loop:
                 self._collect(scheduler)
 
     def finish_compiling(self) -> None:
-        """Until this is first called, a call waits for its own programs. Afterwards none waits."""
-        if self.runner.is_compiled or not (scheduler := self._scheduler):
+        """Until this is called with all tasks finished, a call waits for its own programs. Afterwards none waits."""
+        if self.runner.is_compiled or not (scheduler := self._scheduler) or not self._is_idle():
             return
         with self._recovering():
             self._compile_plan()
             self.runner.compile_rest()
-            if self.will_rehearse and all(task.is_finished for task in scheduler.taken):
+            if self.will_rehearse:
                 while self._calls:
                     self._collect(scheduler)
                 with signals_deferred():
                     scheduler.vacate_finished()
                     self.runner.admit(scheduler.place([]))
                     self.runner.rehearse()
+
+    def _is_idle(self) -> bool:
+        taken = self._scheduler.taken if self._scheduler else ()
+        return all(task.is_finished for task in itertools.chain(taken, self.queue))
 
     @contextlib.contextmanager
     def _recovering(self) -> Iterator[None]:

@@ -60,7 +60,7 @@ class Runner:
         self._begun: Any = None  # Between the halves of a step, the first's other results.
         self._buffers: dict[tuple[int, int], _Buffers] = {}  # By rows and steps.
         self.is_compiled, self._compile_seconds = False, 0.0
-        self._compiler = Compiler(self._all_keys())
+        self._compiler = Compiler(self._all_programs())
 
     def clock(self) -> float:
         """Seconds, on a clock that stands still during compilation."""
@@ -128,21 +128,21 @@ class Runner:
 
     def is_ready(self, shape: Shape) -> bool:
         """Whether a call of this shape can be queued without waiting for the compiler."""
-        return self.is_compiled or all(key in self._compiler.awaited for key in self._keys_to_reach(shape))
+        return self.is_compiled or all(key in self._compiler.awaited for key in self._programs_to_reach(shape))
 
     def compile(self, shape: Shape) -> None:
         """Wait for the programs that a call of this shape needs. The ladder loses a bulk step that does not fit."""
-        self._wait(self._keys_to_reach(shape))
+        self._wait(self._programs_to_reach(shape))
 
     def compile_scoring(self) -> None:
         """For every shape, unless that is done."""
-        keys = [key._replace(function="score") for key in self._all_keys() if key.function == "begin"]
+        keys = [key._replace(function="score") for key in self._all_programs() if key.function == "begin"]
         if any(key not in self._compiler.awaited for key in keys):
             self._wait(keys)
 
     def compile_rest(self) -> None:
         """Wait for every program but those that score."""
-        self._wait(self._all_keys())
+        self._wait(self._all_programs())
         self.is_compiled = True
 
     def rehearse(self) -> None:
@@ -188,7 +188,7 @@ class Runner:
         finally:
             self._compile_seconds += time.perf_counter() - began
 
-    def _keys(self, shape: Shape) -> list[_Key]:
+    def _programs(self, shape: Shape) -> list[_Key]:
         """The programs of a call."""
         if shape.steps > 1:
             return [_Key("burst", shape.rows, shape.steps)]
@@ -196,14 +196,14 @@ class Runner:
         ending = shape if self._has_drafter else self.ladder.shapes(shape.rows)[0]
         return [_Key("begin", shape.rows, shape.prefill_tokens), _Key("end", ending.rows, ending.prefill_tokens)]
 
-    def _keys_to_reach(self, shape: Shape) -> list[_Key]:
+    def _programs_to_reach(self, shape: Shape) -> list[_Key]:
         moves = self.ladder.moves(self.state.capacity.batch, shape.rows)
-        return [*self._keys(shape), _Key("admit", shape.rows), *(_Key("resize", *move) for move in moves)]
+        return [*self._programs(shape), _Key("admit", shape.rows), *(_Key("resize", *move) for move in moves)]
 
-    def _all_keys(self) -> list[_Key]:
+    def _all_programs(self) -> list[_Key]:
         """Those of the steps come first, since they take longest."""
         rungs, moves = self.ladder.rows, self.ladder.moves
-        steps = [key for rows in reversed(rungs) for shape in self.ladder.shapes(rows) for key in self._keys(shape)]
+        steps = [key for rows in reversed(rungs) for shape in self.ladder.shapes(rows) for key in self._programs(shape)]
         resizes = [_Key("resize", *move) for move in moves(rungs[0], rungs[-1]) + moves(rungs[-1], rungs[0])]
         return [*steps, *(_Key("admit", rows) for rows in rungs), *resizes]
 

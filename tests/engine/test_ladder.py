@@ -101,6 +101,23 @@ def test_a_request_outlasts_ctrl_c_while_its_step_compiles(engine):
     assert_greedy(TOY, [request], [engine.poll()[id]])
 
 
+def test_after_ctrl_c_in_its_first_job_an_engine_reports_without_compiling(engine):
+    with mock.patch.object(runner.Runner, "_lower", side_effect=KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate([[1, 2]])
+        assert [completion.finish_reason for completion in engine.poll().values()] == ["cancelled"]
+    assert not engine.is_busy
+
+
+def test_a_program_that_fails_to_compile_holds_back_no_result(engine):
+    short, long = (engine.add(Request([1], max_new_tokens=n))[0] for n in (1, 9))
+    with mock.patch.object(runner.Runner, "compile_rest", side_effect=RuntimeError("no room")):
+        assert engine.poll()[short].finish_reason == "length"
+        with pytest.raises(RuntimeError, match="no room"):
+            list(iter(engine.poll, None))
+        assert engine.poll()[long].finish_reason == "length"
+
+
 def test_on_a_gpu_the_first_job_ends_by_running_every_shape_and_keeps_its_pages(engine):
     engine._loop.will_rehearse = True
     shapes, prompts, ladder = watched(engine), random_prompts(0, [9]), engine._loop.runner.ladder
