@@ -42,8 +42,8 @@ def dense_attention(
         scale, is_causal, sliding_window, num_sink_tokens, sink_logits, logits_soft_cap, alibi_slopes: As for
             `paged_attention`.
         bias: Added to the logits. It broadcasts to `[batch, q_heads, q_len, q_len]`, counted along the whole row.
-        implementation: "cudnn", "mosaic" for Hopper's kernels, or "xla". None picks cuDNN where it applies, which
-            on several devices takes a mesh, and otherwise XLA. Only "xla" has forward-mode and higher derivatives.
+        implementation: "cudnn", "mosaic" for Hopper's kernels, or "xla". None picks the first that applies; on
+            several devices the first two take a mesh. Only "xla" has forward-mode and higher derivatives.
     """
     q, k, v = map(jnp.asarray, (q, k, v))
     check_shape("q", q, batch=None, q_len=None, q_heads=None, head_dim=None)

@@ -1,8 +1,8 @@
 """Inline Mosaic code for a matrix in registers whose rows each have an address of their own, such as tokens.
 
 An *index* has an entry for each axis of a reference: a vector with a number for each row, a scalar that all rows share,
-or `COLUMNS` for the axis along which a row lies. The interpreter cannot run this, so the tests put plain code in its
-place.
+or, last, `COLUMNS` for the axis along which a row lies. The interpreter cannot run this, so the tests put plain code
+in its place.
 """
 
 import collections
@@ -29,7 +29,7 @@ READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else p
 
 
 def gather(gmem: Ref, index: Index, layout: Any) -> jax.Array:
-    """The rows at `index`, which must be in bounds. `COLUMNS` must come last."""
+    """The rows at `index`, which must be in bounds."""
     vectors = _vectors(index, layout.reduce(1))
     result_type = plgpu.ShapeDtypeStruct((len(vectors[0]), gmem.shape[-1]), gmem.dtype, layout)
 
@@ -49,15 +49,13 @@ def gather(gmem: Ref, index: Index, layout: Any) -> jax.Array:
 def scatter(gmem: Ref, index: Index, x: jax.Array, layout: Any) -> None:
     """Stores the rows of `x` at `index`, but for those whose first index is negative. A vector `x` has no `COLUMNS`."""
     per_row = layout.reduce(1) if x.ndim == 2 else layout
-    vectors, axis = _vectors(index, per_row), next((i for i, entry in enumerate(index) if entry is COLUMNS), None)
+    vectors, has_columns = _vectors(index, per_row), x.ndim == 2
 
     def store(ref: ir.Value, register: ir.Value, row: list[ir.Value], column: ir.Value) -> None:
-        if axis == len(row):
+        if has_columns:
             vector.store(register, ref, [*row, column], alignment=_alignment(register))
-            return
-        for i in range(ir.VectorType(register.type).shape[0]):
-            at = row if axis is None else [*row[:axis], _plus(column, i), *row[axis:]]
-            memref.store(vector.extract(register, [], [i]), ref, at)
+        else:
+            memref.store(vector.extract(register, [], [0]), ref, row)
 
     @plgpu.inline_mgpu(arg_types=[plgpu.RefType(), layout, *[per_row] * len(vectors)])
     def scatter(context: Any, ref: ir.Value, x: mgpu.FragmentedArray, *vectors: mgpu.FragmentedArray) -> None:

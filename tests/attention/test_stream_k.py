@@ -22,7 +22,8 @@ BLOCKS = 12
 def plan(tiles, partitions, fixed_splits=None, is_gathered=False):
     zeros, q = jnp.zeros_like(tiles), jnp.zeros((len(tiles), 1, 1, 64))
     positions, span = jnp.where(tiles > 0, 0, NOWHERE)[:, None], Span(zeros, tiles * TILE, zeros)
-    blocks = QueryBlocks(q, zeros, tiles > 0 if is_gathered else None, positions, zeros[:, None], span, *[None] * 4)
+    is_used = tiles > 0 if is_gathered else None
+    blocks = QueryBlocks(q, zeros, zeros + 1, is_used, positions, zeros[:, None], span, *[None] * 4)
     splits = len(tiles) * fixed_splits if fixed_splits else partitions + len(tiles)
     sizes = dict.fromkeys(["heads", "queries", "columns", "stored_queries", "channels"], 1)
     schedule = stream_k.Schedule(

@@ -207,7 +207,7 @@ def test_the_pool_is_sized_for_what_one_device_holds(monkeypatch):
     def longest(model):
         return jaxattn.Engine(model, max_batch=1, page_size=16, cache_dtype=jnp.float32).max_length
 
-    tables, head = 4 * (sizing.DEFAULT_LENGTH + 64), 16 * (32 + 16) * 4  # a page of one head's keys, padded, and values
+    tables, head = 4 * (sizing.DEFAULT_LENGTH + 64), 16 * (32 + 32) * 4  # a page of one head's padded keys and values
     monkeypatch.setattr(sizing, "HOST_CACHE_BYTES", tables + 16 * head)
     with on_mesh(model=4):
         assert longest(small_model(4, "model")) == 16 * 16 + 1

@@ -105,6 +105,7 @@ class Keys(NamedTuple):
 
 class DecodeCTA(Occupancy):
     cores: ClassVar[terms.TensorCores]
+    max_reduced_columns: ClassVar[int] = 32  # at once, as shared memory allows
 
     @classmethod
     def launch(
@@ -126,8 +127,8 @@ class DecodeCTA(Occupancy):
             cls(cache, scoring, schedule, gmem, writer.strips if writer else kv_gmem, smem, writer).run(final, partials)
 
         ctas, scratch = schedule.partitions * schedule.heads, cls.scratch(operands, cache.format, schedule, out_dtype)
-        sizes = {"blocks": ctas, "reduced_columns": max(16, schedule.columns)}
-        kernel = mosaic.launch(decode, **sizes, out_type=out_type, scratch_types=[scratch])
+        reduced = max(16, min(schedule.columns, cls.max_reduced_columns))
+        kernel = mosaic.launch(decode, blocks=ctas, reduced_columns=reduced, out_type=out_type, scratch_types=[scratch])
         return kernel(operands, [] if writer else cache.strips())
 
     def __init__(

@@ -49,6 +49,7 @@ class Prefetch(NamedTuple):
 
 class MmaCTA(DecodeCTA):
     cores = terms.ON_MMA
+    max_reduced_columns = 16
     smem: Scratch
 
     @staticmethod
