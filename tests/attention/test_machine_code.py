@@ -11,8 +11,8 @@ REGISTERS_PER_MULTIPROCESSOR, WARPGROUP = 65536, 128
 # The prefill kernel's producer spills a little by design. When ptxas serialised the consumers, 800 bytes were spilled.
 # Two thirds of the mma kernel's registers hold its accumulators, so it keeps some addresses on the stack.
 MAX_SPILLED_BYTES = {"prefill": 512, "prefill_mma": 256}
-# This case takes all 255 registers, and keeps a few addresses on the stack. The loop over tiles reloads two.
-MAX_SPILLED_BYTES_OF_CASE = {("decode", "decode, latent"): 96}
+# These take all 255 registers, and keep a few addresses on the stack. The loop over int8 tiles reloads two.
+MAX_SPILLED_BYTES_OF_CASE = {("decode", "decode, latent"): 96, ("decode", "decode, latent, bf16"): 16}
 
 
 def is_installed(package):
