@@ -92,11 +92,11 @@ def _tiny(shape: Shape) -> Shape:
     return dataclasses.replace(shape, lengths=(16,) * min(2, len(shape.lengths)))
 
 
-def run(cases: dict[str, Case]) -> dict[str, dict[str, dict]]:
+def run(cases: dict[str, Case], rounds: int) -> dict[str, dict[str, dict]]:
     jobs = {(name, column): job for name, case in cases.items() for column, job in case.jobs.items()}
     under_torch = {key: jobs.pop(key) for key in list(jobs) if key[1] == "FlashInfer"}
     groups = turns.deal(jobs, min(14, os.cpu_count() or 1))
-    results = turns.run(groups + [under_torch] * bool(importlib.util.find_spec("flashinfer")))
+    results = turns.run(groups + [under_torch] * bool(importlib.util.find_spec("flashinfer")), rounds)
     return {name: {column: results.get((name, column), {}) for column in case.jobs} for name, case in cases.items()}
 
 
@@ -122,7 +122,7 @@ def main() -> None:
     arguments, verdicts = parser.parse_args(), []
     for part in arguments.parts or PARTS:
         cases = PARTS[part](_tiny if arguments.tiny else lambda shape: shape)
-        results = run(cases)
+        results = run(cases, rounds=1 if arguments.tiny or part == "engine" else 3)
         verdicts += [report(name, case, results[name]) for name, case in cases.items()]
         if not arguments.tiny:
             turns.lazily("bench.timing", "write_results", f"formats_{part}", results, ("flashinfer-python",))
