@@ -93,6 +93,10 @@ class Scoring(ScoringOptions):
         assert self.sliding_window is not None
         return query - (min(self.sliding_window - self.num_sink_tokens, -NOWHERE) - 1)
 
+    def has_score_modifier(self, slopes: object | None, bias: object | None) -> bool:
+        """Whether, with these ALiBi slopes and this bias, a visible key's logit is anything but its scaled dot."""
+        return self.has_modifier or slopes is not None or bias is not None
+
     def visible(self, query: jax.Array, key: jax.Array) -> jax.Array:
         """Whether a query sees a key, given their positions."""
         visible = (key != NOWHERE) & (key <= query if self.is_causal else query != NOWHERE)

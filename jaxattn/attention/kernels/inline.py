@@ -75,17 +75,21 @@ def thread() -> Number:
     return mgpu.FragmentedArray.splat(mgpu.utils.thread_idx(), (), is_signed=False)
 
 
+def value(number: Number) -> ir.Value:
+    return number.registers.item()
+
+
 def pointer(ref: ir.Value, offset: Number) -> ir.Value:
     """So many bytes after the reference's start."""
     start, byte = mgpu.utils.memref_ptr(ref), ir.IntegerType.get_signless(8)
-    return mgpu.utils.getelementptr(start, [offset.registers.item()], byte)
+    return mgpu.utils.getelementptr(start, [value(offset)], byte)
 
 
 def unpack_nibbles(packed: jax.Array, layout: Any) -> tuple[jax.Array, jax.Array]:
     """`nibbles.unpack(packed)`, in three instructions for eight channels."""
 
     def level(shift: int, register: ir.Value) -> ir.Value:
-        words = ir.VectorType.get((ir.VectorType(register.type).shape[0] // 4,), _int32())
+        words = ir.VectorType.get((ir.VectorType(register.type).shape[0] // 4,), int32())
         shifted = arith.shli(vector.bitcast(words, register), mgpu.c(shift, words))
         nibbles = arith.andi(shifted, mgpu.c(0xF0F0F0F0 - 2**32, words))
         return vector.bitcast(register.type, arith.xori(nibbles, mgpu.c(0x08080808, words)))
@@ -97,11 +101,11 @@ def unpack_nibbles(packed: jax.Array, layout: Any) -> tuple[jax.Array, jax.Array
 def _plus_1152(register: ir.Value) -> ir.Value:
     """Adds 128 to each byte, four at once, and makes it the low byte of the float16 1024, which is 0x6400."""
     (size,) = ir.VectorType(register.type).shape
-    signs = mgpu.c(0x80808080 - 2**32, ir.VectorType.get((size // 4,), _int32()))
+    signs = mgpu.c(0x80808080 - 2**32, ir.VectorType.get((size // 4,), int32()))
     unsigned = vector.bitcast(register.type, arith.xori(vector.bitcast(signs.type, register), signs))
     pairs = vector.interleave(unsigned, mgpu.c(0x64, register.type))
     return vector.bitcast(ir.VectorType.get((size,), ir.F16Type.get()), pairs)
 
 
-def _int32() -> ir.Type:
+def int32() -> ir.Type:
     return ir.IntegerType.get_signless(32)

@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
 
 from jaxattn.attention.kernels import inline
-from jaxattn.attention.kernels.inline import Number
+from jaxattn.attention.kernels.inline import Number, int32, value
 from jaxattn.cache.format import TILE
 from jaxattn.device import mosaic
 from jaxattn.device.mosaic import WGMMA, Ref
@@ -59,9 +59,9 @@ def load(smem: Ref, layout: Any) -> jax.Array:
 
         def ldmatrix(address: Number, beyond: int) -> tuple[ir.Value, ...]:
             ptx = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {beyond}];"
-            return mgpu.utils.inline_ptx(ptx, inline.pointer(ref, address), result_types=[_int32()] * 4, **_COLLECTIVE)
+            return mgpu.utils.inline_ptx(ptx, inline.pointer(ref, address), result_types=[int32()] * 4, **_COLLECTIVE)
 
-        own = own_registers(buffer, inline.thread(), ldmatrix, lambda a, b, picks: mgpu.utils.prmt(a, b, _value(picks)))
+        own = own_registers(buffer, inline.thread(), ldmatrix, lambda a, b, picks: mgpu.utils.prmt(a, b, value(picks)))
         result = mgpu.FragmentedArray.splat(mgpu.c(0, kind.element_type), shape, layout.to_mgpu(), is_signed=is_signed)
         for register, place in register_offsets(result.layout, shape).items():
             result.registers[register] = mgpu.utils.bitcast(own[place], result.registers[register].type)
@@ -104,7 +104,7 @@ def deinterleave(x: jax.Array) -> jax.Array:
     def from_lane(register: ir.Value, lane: Number) -> ir.Value:
         ptx, options = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", {"result_types": ir.F32Type.get(), **_COLLECTIVE}
         numbers = (vector.extract(register, [], [i]) for i in range(2))
-        moved = [mgpu.utils.inline_ptx(ptx, number, _value(lane), **options) for number in numbers]
+        moved = [mgpu.utils.inline_ptx(ptx, number, value(lane), **options) for number in numbers]
         return vector.from_elements(register.type, moved)
 
     @plgpu.inline_mgpu(arg_types=[WGMMA], return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, WGMMA))
@@ -114,7 +114,7 @@ def deinterleave(x: jax.Array) -> jax.Array:
         for register, (row, column) in places.items():
             lane, is_odd = source(inline.thread(), row)
             even, odd = (from_lane(own[row // 16 * 16 + half, column], lane) for half in (0, 8))
-            result.registers[register] = arith.select(_value(is_odd == 1), odd, even)
+            result.registers[register] = arith.select(value(is_odd == 1), odd, even)
         return result
 
     return deinterleave(plgpu.layout_cast(x, WGMMA))
@@ -124,11 +124,3 @@ def source(thread: Number, row: int) -> tuple[Number, Number]:
     """For `deinterleave`, the lane that has a register of this thread, and 1 if that is in the lane's second row."""
     channel = ((thread >> 2) & 7) + row % 16
     return (channel >> 1) * 4 + (thread & 3), channel & 1
-
-
-def _value(number: Number) -> ir.Value:
-    return number.registers.item()
-
-
-def _int32() -> ir.Type:
-    return ir.IntegerType.get_signless(32)

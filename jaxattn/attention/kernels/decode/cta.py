@@ -143,7 +143,7 @@ class DecodeCTA(Occupancy):
     ) -> None:
         self.format, self.scoring, self.schedule, self.gmem, self.smem = cache.format, scoring, schedule, gmem, smem
         self.writer, self.scores_shape = writer, (TILE, schedule.columns)
-        self.has_score_modifier = scoring.has_modifier or gmem.slopes is not None or gmem.bias is not None
+        self.has_score_modifier = scoring.has_score_modifier(gmem.slopes, gmem.bias)
         index, self.head = mosaic.block_indices(schedule.heads)
         self.partition = mosaic.load_record(Partition, gmem.partitions, index)
         kv_head = lax.div(self.head, schedule.heads // cache.kv_heads)

@@ -77,7 +77,7 @@ def _pairs_heads(operands: Operands, cache: KVCache, scoring: Scoring) -> bool:
     """Two query heads of one group share the cost of dequantising, if the registers allow and the card still fills."""
     tokens, q_heads, _ = operands.q.shape
     can_pair = cache.format.is_quantized and q_heads // cache.kv_heads % 2 == 0
-    pair_fits = cache.head_dim <= 128 and not operands.has_score_modifier(scoring)
+    pair_fits = cache.head_dim <= 128 and not scoring.has_score_modifier(operands.slopes, operands.bias)
     return can_pair and pair_fits and tokens // WIDTH * q_heads > card.multiprocessors()
 
 

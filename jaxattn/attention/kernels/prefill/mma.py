@@ -49,7 +49,7 @@ def reads(format: CacheFormat) -> bool:
 
 def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Results) -> None:
     blocks, q_heads, format = len(operands.positions), operands.q.shape[1], cache.format
-    rows, dtype = _rows(format, operands.has_score_modifier(scoring)), operand_dtype(format)
+    rows, dtype = _rows(format, scoring.has_score_modifier(operands.slopes, operands.bias)), operand_dtype(format)
     scratch = Scratch(
         mosaic.swizzled_smem((rows, query_channels(format)), dtype, format.key_width),
         mosaic.swizzled_smem((TILE, format.key_width), dtype, format.key_shape[1]),

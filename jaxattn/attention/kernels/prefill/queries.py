@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxattn.attention.kernels.padding import value_channels
 from jaxattn.attention.kernels.softmax import LOG2_E, LOWEST, reciprocal_or_zero
 from jaxattn.attention.kernels.tiles import BlockPlan, Cursor, TileMap
-from jaxattn.attention.scoring import NOWHERE, Scoring
+from jaxattn.attention.scoring import NOWHERE
 from jaxattn.cache.format import TILE
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.device import mosaic, rows
@@ -42,10 +42,6 @@ class Operands(NamedTuple):
     slopes: Ref | None  # [q_heads]
     dot_offset: Ref | None  # [blocks, q_heads, WIDTH]
     bias: Ref | None  # [blocks, q_heads, WIDTH, keys]
-
-    def has_score_modifier(self, scoring: Scoring) -> bool:
-        """Whether a visible key's logit is anything but its dot times the scale."""
-        return scoring.has_modifier or self.slopes is not None or self.bias is not None
 
 
 class Results(NamedTuple):
@@ -78,7 +74,7 @@ class Queries(abc.ABC):
         self.own, self.scores_shape = pl.ds(self.first_row, self.rows), (self.rows, self.step_tiles * TILE)
         self.unmasked_start, self.unmasked_end = (self.gmem.unmasked_slots[self.block, i] for i in range(2))
         self.is_real = load(self.gmem.positions.at[self.block, self.own], PER_ROW) != NOWHERE
-        self.has_score_modifier = self.gmem.has_score_modifier(self.scoring)
+        self.has_score_modifier = self.scoring.has_score_modifier(self.gmem.slopes, self.gmem.bias)
 
     @abc.abstractmethod
     def hadamard(self, x: jax.Array, size: int, q_smem: Ref) -> jax.Array:
