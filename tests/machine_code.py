@@ -53,6 +53,7 @@ DECODE = {
     "decode, two options": TWO_OPTIONS,
     "decode, head size 64, two options": {"head_dim": 64, **TWO_OPTIONS},
     "decode, bf16, 4 tokens": {"dtype": jnp.bfloat16, "q_len": 4},
+    "decode, head size 80": {"head_dim": 80},
     "decode, int4": {"dtype": jnp.int4},
     "prefill": {"q_len": 1024},
 }

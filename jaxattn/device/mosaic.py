@@ -14,28 +14,21 @@ type Ref = Any
 
 WGMMA = plgpu.Layout.WGMMA  # [rows, columns] as the tensor cores hold it, in tiles of 64 × 8
 PER_ROW, PER_COLUMN = WGMMA.reduce(1), WGMMA.reduce(0)
-REDUCTION_BYTES = 128  # of shared memory, for each column that is reduced across warps
+REDUCTION_BYTES = 2048  # of shared memory, in which 16 columns at a time are reduced across warps
 
 
 def launch(
-    body: Callable[..., None],
-    *,
-    blocks: int,
-    warpgroups: int = 1,
-    barriers: bool = True,
-    reduced_columns: int = 16,
-    **declarations: Any,
+    body: Callable[..., None], *, blocks: int, warpgroups: int = 1, barriers: bool = True, **declarations: Any
 ) -> Callable[..., Any]:
     """A kernel of `blocks` thread blocks, with explicit register layouts.
 
     Without `barriers`, Mosaic adds none, and the kernel must order its own reads and writes of shared memory.
-    A reduction across warps takes two barriers for every `reduced_columns`.
     """
     params = plgpu.CompilerParams(
         approx_math=True,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
         unsafe_no_auto_barriers=not barriers,
-        reduction_scratch_bytes=reduced_columns * REDUCTION_BYTES if warpgroups == 1 else 0,
+        reduction_scratch_bytes=REDUCTION_BYTES if warpgroups == 1 else 0,
     )
     if warpgroups > 1:  # Such a kernel must reduce only within warps, and gets the scratch for itself.
         declarations |= {"num_threads": warpgroups, "thread_name": "warpgroup"}

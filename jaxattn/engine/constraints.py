@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +22,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 # Without this, fixed text has only the tokenizer's own spelling, which a ban or a normalizer can rule out.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
 _ACCEPT = "<|jaxattn:accept|>"
+_THREADS = min(os.cpu_count() or 1, 8)  # that compute masks
 
 
 class Grammars:
@@ -37,8 +40,9 @@ class Grammars:
         """The request's constraint, before its first token."""
         if not request.constraint:
             return None
-        matcher = self._compiled(*request.constraint).deep_copy()
-        return Constraint(matcher, self._vocabulary, request.end_tokens or (), request.thinking is None)
+        original = next(self._compiled(*request.constraint))
+        end_tokens, is_active = request.end_tokens or (), request.thinking is None
+        return Constraint(original.deep_copy(), id(original), self._vocabulary, end_tokens, is_active)
 
     @functools.cached_property
     def _vocabulary(self) -> Any:
@@ -54,7 +58,12 @@ class Grammars:
             way_out = "constraints need a tokenizer that is byte-level or has byte fallback"
             raise ValueError(f"llguidance cannot use this tokenizer ({error!s:.200}); {way_out}") from None
 
-    def _compile(self, name: str, text: str) -> Any:
+    def _compile(self, name: str, text: str) -> Iterator[Any]:
+        """Matchers to copy, in turn. Copies of one share a lock, so each thread needs its own, made when first used."""
+        more = (self._matcher(name, text) for _ in range(_THREADS - 1))
+        return itertools.cycle(itertools.chain([self._matcher(name, text)], more))
+
+    def _matcher(self, name: str, text: str) -> Any:
         limits = _llguidance().LLParserLimits(verbose_errors=False)
         grammar = _llguidance().LLMatcher.grammar_from_lark(_as_lark(name, text) + _ANY_SPELLING)
         matcher = _llguidance().LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
@@ -80,11 +89,13 @@ class Constraint:
     """Where one completion stands in its grammar.
 
     Attributes:
+        lock: Equal for matchers that cannot compute their masks at the same time.
         vocabulary: llguidance's tokenizer. `matcher` allows its end token when the text so far is a whole match.
         is_active: False while the model thinks, which it does freely.
     """
 
     matcher: Any
+    lock: int
     vocabulary: Any
     end_tokens: Sequence[int]
     is_active: bool
@@ -116,7 +127,8 @@ def token_mask(constraints: Mapping[int, Constraint], batch: int, vocab_size: in
     words = mask_words(max((constraint.vocabulary.vocab_size for constraint in active.values()), default=vocab_size))
     mask = np.full((batch, words), -1, np.int32)
     if active:
-        matchers = [(constraint.matcher, row) for row, constraint in active.items()]
+        # Each thread takes a run of the list.
+        matchers = [(active[row].matcher, row) for row in sorted(active, key=lambda row: active[row].lock)]
         _llguidance().numpy.fill_next_token_bitmask_par(_executor(), matchers, mask)
     for row, constraint in active.items():
         constraint.set_end_tokens(mask[row].view(np.uint32))
@@ -125,7 +137,7 @@ def token_mask(constraints: Mapping[int, Constraint], batch: int, vocab_size: in
 
 @functools.cache
 def _executor() -> Any:
-    return _llguidance().LLExecutor()
+    return _llguidance().LLExecutor(_THREADS)
 
 
 def _llguidance() -> ModuleType:

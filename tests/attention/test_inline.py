@@ -40,14 +40,15 @@ def swizzled(x, swizzle):
     [(np.uint8, inline.BYTE_OPERAND), (np.uint16, plgpu.Layout.WGMMA)]
     + [(x, plgpu.Layout.MMA_LHS(np.dtype(x))) for x in (np.uint8, np.uint16)],
 )
-def test_a_warp_loads_its_part_of_the_transposed_values_without_bank_conflicts(width, dtype, layout):
+def test_a_warp_loads_its_part_of_the_transposed_values_with_few_bank_conflicts(width, dtype, layout):
     x = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(64, width), dtype=dtype)
     row_bytes, want = x[0].nbytes, np.asarray(plain_rows.transpose_load(x, layout))
-    buffer = transpose.Buffer(x.itemsize, row_bytes, math.gcd(row_bytes, 128), 8 * row_bytes)
-    smem, lanes = swizzled(x, buffer.swizzle), np.arange(32)
+    swizzle = math.gcd(row_bytes, 128) if transpose.declare(x.shape, dtype).transforms else None
+    buffer, lanes = transpose.Buffer(x.itemsize, row_bytes, swizzle, 8 * row_bytes), np.arange(32)
+    smem = swizzled(x, swizzle) if swizzle else x.view(np.uint8).ravel()
 
     def ldmatrix(address, beyond):
-        assert all(len(set(matrix % 128)) == 8 for matrix in address.reshape(4, 8))
+        assert all(len(set(matrix % 128)) == (8 if swizzle else 4) for matrix in address.reshape(4, 8))
         matrices = smem[address[:, None] + beyond + np.arange(16)].reshape(4, 8, 8, 2)
         return list(matrices.swapaxes(1, 2).reshape(4, 32, 4))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxattn.attention.kernels import transpose
 from jaxattn.attention.kernels.tiles import Tile, TileMap
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.device import mosaic
@@ -23,7 +24,9 @@ class TilePipeline(NamedTuple):
 
     @classmethod
     def declare(cls, format: CacheFormat, stages: int) -> Self:
-        return cls._with_barriers(format, stages, *_buffers(format, stages))
+        """For a kernel that transposes the values."""
+        k, v, scales = _buffers(format, stages)
+        return cls._with_barriers(format, stages, k, transpose.declare(v.shape, v.dtype), scales)
 
     @classmethod
     def declare_apart(cls, format: CacheFormat, stages: int) -> tuple[Self, Self]:

@@ -17,6 +17,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
+from jax.typing import DTypeLike
 
 from jaxattn.attention.kernels import inline
 from jaxattn.attention.kernels.inline import Number, int32, value
@@ -31,31 +32,46 @@ _COLLECTIVE: dict[str, Any] = {"has_side_effects": True, "convergent": True}  # 
 
 
 class Buffer(NamedTuple):
-    """A tile in shared memory as `mosaic.swizzled_smem` lays it out, in squares of 8 tokens by `swizzle` bytes."""
+    """A tile in shared memory, in squares of 8 tokens by `swizzle` bytes; or row by row, if that is None."""
 
     itemsize: int
     row_bytes: int
-    swizzle: int
+    swizzle: int | None
     stride: int  # bytes from one token to the eighth after it
 
     def address(self, token: Number, chunk: Number) -> Number:
-        per_square, chunk = self.swizzle // CHUNK, chunk % (self.row_bytes // CHUNK)
+        chunk = chunk % (self.row_bytes // CHUNK)
+        if self.swizzle is None:
+            return token * self.row_bytes + chunk * CHUNK
+        per_square = self.swizzle // CHUNK
         within = (token & 7) * self.swizzle + chunk % per_square * CHUNK
         plain = (token >> 3) * self.stride + chunk // per_square * (8 * self.swizzle) + within
         return plain ^ ((plain >> 7) & (per_square - 1)) * CHUNK
 
 
+def declare(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory that `load` can read."""
+    return plgpu.SMEM(shape, dtype, transforms=_transforms(shape[-1], dtype))
+
+
+def _transforms(columns: int, dtype: DTypeLike) -> tuple[Any, ...]:
+    """TMA copies a swizzled row in spans of the swizzle. Several of 32 bytes cost more than bank conflicts do."""
+    transforms = mosaic.swizzle_transforms(columns, dtype)
+    return () if transforms[1].swizzle == 32 < columns * jnp.dtype(dtype).itemsize else transforms
+
+
 def load(smem: Ref, layout: Any) -> jax.Array:
     """`smem[...].T` for a whole tile, with rows repeated up to a multiple of 64. Those of bytes are interleaved."""
-    transforms, shape = mosaic.swizzle_transforms(smem.shape[1], smem.dtype), (pl.align_to(smem.shape[1], ROWS), TILE)
-    itemsize, swizzle = smem.dtype.itemsize, transforms[1].swizzle
+    transforms, shape = _transforms(smem.shape[1], smem.dtype), (pl.align_to(smem.shape[1], ROWS), TILE)
+    itemsize, swizzle = smem.dtype.itemsize, transforms[1].swizzle if transforms else None
 
     @plgpu.inline_mgpu(
         arg_types=[plgpu.RefType(transforms)], return_type=plgpu.ShapeDtypeStruct(shape, smem.dtype, layout)
     )
     def load(context: Any, ref: ir.Value) -> mgpu.FragmentedArray:
         kind, is_signed = ir.MemRefType(ref.type), True if smem.dtype == jnp.int8 else None
-        buffer = Buffer(itemsize, smem.shape[1] * itemsize, swizzle, kind.get_strides_and_offset()[0][0] * itemsize)
+        stride = kind.get_strides_and_offset()[0][0] * itemsize * (1 if transforms else 8)
+        buffer = Buffer(itemsize, smem.shape[1] * itemsize, swizzle, stride)
 
         def ldmatrix(address: Number, beyond: int) -> tuple[ir.Value, ...]:
             ptx = f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{$0, $1, $2, $3}}, [$4 + {beyond}];"

@@ -105,7 +105,6 @@ class Keys(NamedTuple):
 
 class DecodeCTA(Occupancy):
     cores: ClassVar[terms.TensorCores]
-    max_reduced_columns: ClassVar[int] = 32  # at once, as shared memory allows
 
     @classmethod
     def launch(
@@ -127,8 +126,7 @@ class DecodeCTA(Occupancy):
             cls(cache, scoring, schedule, gmem, writer.strips if writer else kv_gmem, smem, writer).run(final, partials)
 
         ctas, scratch = schedule.partitions * schedule.heads, cls.scratch(operands, cache.format, schedule, out_dtype)
-        reduced = max(16, min(schedule.columns, cls.max_reduced_columns))
-        kernel = mosaic.launch(decode, blocks=ctas, reduced_columns=reduced, out_type=out_type, scratch_types=[scratch])
+        kernel = mosaic.launch(decode, blocks=ctas, out_type=out_type, scratch_types=[scratch])
         return kernel(operands, [] if writer else cache.strips())
 
     def __init__(

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from jaxattn.attention.kernels import inline, unpack
+from jaxattn.attention.kernels import inline, transpose, unpack
 from jaxattn.attention.kernels.decode import hadamard, terms
 from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands, Results, Split
 from jaxattn.attention.kernels.decode.softmax import Softmax
@@ -49,7 +49,6 @@ class Prefetch(NamedTuple):
 
 class MmaCTA(DecodeCTA):
     cores = terms.ON_MMA
-    max_reduced_columns = 16
     smem: Scratch
 
     @staticmethod
@@ -69,7 +68,7 @@ class MmaCTA(DecodeCTA):
         columns, channels, dtype = schedule.columns, query_channels(format), format.dtype
         return Scratch(
             k_smem=mosaic.swizzled_smem((TILE, format.key_shape[1]), dtype),
-            v_smem=mosaic.swizzled_smem((TILE, format.value_shape[1]), dtype),
+            v_smem=transpose.declare((TILE, format.value_shape[1]), dtype),
             scales_smem=plgpu.SMEM((2 * TILE,), jnp.float32),
             transpose_smem=plgpu.SMEM((columns, channels), jnp.float32),
             q_terms=terms.buffer(channels, columns, dtype, contracted=format.key_width),
@@ -117,7 +116,7 @@ class MmaCTA(DecodeCTA):
         if scales is not None:
             mosaic.store(self.smem.scales_smem, scales)
         self.smem.k_smem[...] = k
-        self.smem.v_smem[...] = v
+        mosaic.store(self.smem.v_smem, v)
 
     def load_q(self, block: jax.Array) -> Ref:
         _copy(self.gmem.q.at[block, self.head], self.smem.transpose_smem.at[pl.ds(0, self.schedule.queries)])
