@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import gc
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -160,6 +161,7 @@ class Runner:
                         self.begin(shape.prefill_tokens)
                         self.end(None).wait()
             self.resize(start)
+            gc.collect()  # Compiling leaves so many objects that this is due, and it would stall a later job.
 
     def _send(self, reports: PendingReports, steps: int) -> PendingReports:
         """Starts their copy to the host. They replace the buffer that they were written in."""

@@ -18,6 +18,7 @@ from jaxtyping import Array, Float
 
 from jaxattn.checks import check_number
 from jaxattn.device import card, mesh
+from jaxattn.nn.fence import with_products_fenced
 
 # On an H100, a bfloat16 product of about this many rows takes as long to compute as to read its weights. Fewer would
 # slow prompts down, and more would slow decoding down.
@@ -55,7 +56,7 @@ def tokenwise[T](
 
     def one_block(block: tuple[Any, ...]) -> T:
         # A loop that runs once is inlined, and its body must not then fuse with what surrounds it.
-        return lax.optimization_barrier(function(*lax.optimization_barrier(block)))
+        return lax.optimization_barrier(with_products_fenced(function, *lax.optimization_barrier(block)))
 
     def from_blocks(blocks: Array) -> Array:
         if blocks.shape[1:2] != (size,):

@@ -1,0 +1,38 @@
+"""Keeping XLA from fusing a product with what follows it.
+
+XLA hands `x + a @ b` to cuBLAS whole. cuBLAS then rounds once or twice, by whether the result happens to get the memory
+of `x`. That depends on the rest of the program, so the same function can give other bits in another batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+
+_KERNELS = "pallas_call", "mpmd_map"  # whose products XLA does not see
+
+
+def with_products_fenced[T](function: Callable[..., T], *arguments: Any) -> T:
+    """`function(*arguments)`, with a barrier after each product, however deep in its calls."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    results = core.jaxpr_as_fun(_fenced(jaxpr))(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _fenced(x: Any) -> Any:
+    """Of a jaxpr, or of any other parameter of an equation."""
+    if isinstance(x, core.Jaxpr):
+        return x.replace(eqns=[new for old in x.eqns for new in _fenced_equation(old)])
+    return tuple(map(_fenced, x)) if type(x) is tuple else x
+
+
+def _fenced_equation(equation: core.JaxprEqn) -> list[core.JaxprEqn]:
+    if equation.primitive.name in _KERNELS:
+        return [equation]
+    if equation.primitive is not lax.dot_general_p:
+        return [equation.replace(params={name: _fenced(x) for name, x in equation.params.items()})]
+    product = [core.Var(equation.outvars[0].aval)]
+    barrier = equation.replace(primitive=lax.optimization_barrier_p, invars=product, params={})
+    return [equation.replace(outvars=product), barrier]
