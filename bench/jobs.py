@@ -14,7 +14,6 @@ from unittest import mock
 
 import jax
 from flax import nnx
-from jax.experimental.pallas import next_power_of_2
 
 from bench import workloads
 from bench.breakdown import breakdown
@@ -59,18 +58,17 @@ def run(engine: Engine, job: workloads.Job, on_update: OnUpdate | None = None) -
 
 
 def main() -> None:
-    tuned = workloads.jobs()
-    jobs = tuned | workloads.held_out_jobs()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=list(workloads.MODELS))
-    parser.add_argument("jobs", nargs="*", choices=list(jobs), help="default: all but the held-out ones")
+    parser.add_argument("jobs", nargs="*", help="default: all of the model's")
     parser.add_argument("--cache-dtype", default="int8")
-    parser.add_argument("--profile", nargs="+", choices=list(jobs), default=[], help="profile their first tokens")
+    parser.add_argument("--profile", nargs="+", default=[], help="profile their first tokens")
     args = parser.parse_args()
 
-    names = args.jobs or list(tuned)
-    longest = max(len(prompt) + max(jobs[name].new_tokens) for name in names for prompt in jobs[name].prompts)
-    model = random_model(args.model, max(workloads.CONTEXT, next_power_of_2(longest)))
+    jobs = workloads.jobs_of(args.model)
+    if unknown := {*args.jobs, *args.profile} - set(jobs):
+        parser.error(f"{args.model} has no job {unknown.pop()!r}; choose from {list(jobs)}")
+    model = random_model(args.model, workloads.context_of(args.model))
     # Other runs must not replace the record of the defaults.
     record = ["jobs", args.model, *[args.cache_dtype] * (args.cache_dtype != "int8"), *["some"] * bool(args.jobs)]
     start, updates = time.perf_counter(), []
@@ -83,7 +81,10 @@ def main() -> None:
         "jobs": {},
     }
     print(results, flush=True)
-    for name in names:
+    for name in args.jobs or jobs:
+        if jobs[name].options:  # It has the prompts of an earlier job.
+            engine.release()
+            run(engine, workloads.WARM_UP)
         results["jobs"][name] = run(engine, jobs[name])
         print(name, results["jobs"][name], flush=True)
         if args.model != "tiny":

@@ -5,9 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxattn import Rotary
-from jaxattn.models import Config
-
 _SIZES = "vocab_size", "features", "mlp_features", "layers", "q_heads", "kv_heads", "head_dim"
 MODELS = {  # The shapes of Llama 3.1 8B, Qwen3 0.6B and Qwen2.5 3B, and one for a dry run on a CPU.
     "8B": dict(zip(_SIZES, (128256, 4096, 14336, 32, 32, 8, 128), strict=True)),
@@ -18,7 +15,10 @@ MODELS = {  # The shapes of Llama 3.1 8B, Qwen3 0.6B and Qwen2.5 3B, and one for
 CONTEXT, TEMPERATURE = 8192, 0.8
 
 
-def config(name: str, **changes: Any) -> Config:
+def config(name: str, **changes: Any) -> Any:
+    from jaxattn import Rotary  # not at the top, since vLLM's environment need not have JAX
+    from jaxattn.models import Config
+
     sizes = MODELS[name] | {"max_length": CONTEXT} | changes
     return Config(rotary=Rotary(head_dim=sizes["head_dim"], base=5e5), **sizes)
 
@@ -56,8 +56,14 @@ def jobs() -> dict[str, Job]:
     }
 
 
-def held_out_jobs() -> dict[str, Job]:
-    """To check that what was tuned on `jobs` holds up. The 3B shape serves the same end. Tune nothing on these."""
-    very_long = np.random.default_rng(8).integers(500, size=(32, 16_000)).tolist()
+def jobs_of(model: str) -> dict[str, Job]:
+    """The 3B shape and its jobs check that what was tuned on the others holds up. Tune nothing on them."""
+    if model != "3B":
+        return jobs()
+    chat, very_long = jobs()["chat"], np.random.default_rng(8).integers(500, size=(32, 16_000)).tolist()
     options = ("top_k", 50), ("top_p", 0.9), ("repetition_penalty", 1.1)
-    return {"16k prompts": Job(very_long, [32] * 32), "chat with options": jobs()["chat"]._replace(options=options)}
+    return {"chat": chat, "16k prompts": Job(very_long, [32] * 32), "chat with options": chat._replace(options=options)}
+
+
+def context_of(model: str) -> int:
+    return 2 * CONTEXT if model == "3B" else CONTEXT

@@ -27,7 +27,7 @@ def swap_columns(x, distance, layout):
 
 
 def transpose_load(smem, layout):
-    x = jnp.concatenate([smem[...].T] * 2)[: pl.align_to(smem.shape[1], 64)]
+    x = jnp.concatenate([smem[...].T] * 4)[: pl.align_to(smem.shape[1], 64)]
     return x.reshape(-1, 8, 2, 64).swapaxes(1, 2).reshape(x.shape) if x.dtype.itemsize == 1 else x
 
 

@@ -11,7 +11,8 @@ from jaxattn.cache.quantize import QUANTIZED_DTYPES, Rounding
 from jaxattn.checks import check_count
 
 TILE = 64  # tokens that a kernel takes at once: the rows of one tensor-core product
-ALIGNMENT = 32  # channels that one int8 tensor-core product contracts, and bytes that the narrowest swizzle spans
+KEY_ALIGNMENT = 32  # channels that one int8 tensor-core product contracts
+VALUE_ALIGNMENT = 16  # bytes in a row of one of `ldmatrix`'s matrices
 
 
 class Window(NamedTuple):
@@ -118,11 +119,11 @@ class CacheFormat:
     @property
     def key_width(self) -> int:
         """The same with their padding."""
-        return pl.align_to(self.key_dim, ALIGNMENT)
+        return pl.align_to(self.key_dim, KEY_ALIGNMENT)
 
     @property
     def value_width(self) -> int:
-        return pl.align_to(self.value_dim, ALIGNMENT)
+        return pl.align_to(self.value_dim, VALUE_ALIGNMENT)
 
     @property
     def strip(self) -> int:

@@ -34,7 +34,7 @@ def swizzled(x, swizzle):
     return plain[address ^ ((address >> 3) & (swizzle - 1) & 0x70)]
 
 
-@pytest.mark.parametrize("width", [32, 64, 96, 128, 192, 256])
+@pytest.mark.parametrize("width", [16, 32, 64, 80, 96, 128, 192, 256])
 @pytest.mark.parametrize(
     ("dtype", "layout"),
     [(np.uint8, inline.BYTE_OPERAND), (np.uint16, plgpu.Layout.WGMMA)]
@@ -48,7 +48,7 @@ def test_a_warp_loads_its_part_of_the_transposed_values_with_few_bank_conflicts(
     smem = swizzled(x, swizzle) if swizzle else x.view(np.uint8).ravel()
 
     def ldmatrix(address, beyond):
-        assert all(len(set(matrix % 128)) == (8 if swizzle else 4) for matrix in address.reshape(4, 8))
+        assert all(len(set(matrix % 128)) >= (8 if swizzle else 4) for matrix in address.reshape(4, 8))
         matrices = smem[address[:, None] + beyond + np.arange(16)].reshape(4, 8, 8, 2)
         return list(matrices.swapaxes(1, 2).reshape(4, 32, 4))
 

@@ -24,9 +24,7 @@ class TilePipeline(NamedTuple):
 
     @classmethod
     def declare(cls, format: CacheFormat, stages: int) -> Self:
-        """For a kernel that transposes the values."""
-        k, v, scales = _buffers(format, stages)
-        return cls._with_barriers(format, stages, k, transpose.declare(v.shape, v.dtype), scales)
+        return cls._with_barriers(format, stages, *_buffers(format, stages))
 
     @classmethod
     def declare_apart(cls, format: CacheFormat, stages: int) -> tuple[Self, Self]:
@@ -52,5 +50,6 @@ class TilePipeline(NamedTuple):
 
 
 def _buffers(format: CacheFormat, stages: int) -> tuple[Any, Any, Any]:
-    k, v = (mosaic.swizzled_smem((stages, TILE, n), format.dtype) for _, n in (format.key_shape, format.value_shape))
+    k = mosaic.swizzled_smem((stages, TILE, format.key_shape[1]), format.dtype)
+    v = transpose.declare((stages, TILE, format.value_shape[1]), format.dtype)
     return k, v, plgpu.SMEM((stages, 2 * TILE), jnp.float32)

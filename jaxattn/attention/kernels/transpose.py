@@ -55,9 +55,9 @@ def declare(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 
 def _transforms(columns: int, dtype: DTypeLike) -> tuple[Any, ...]:
-    """TMA copies a swizzled row in spans of the swizzle. Several of 32 bytes cost more than bank conflicts do."""
-    transforms = mosaic.swizzle_transforms(columns, dtype)
-    return () if transforms[1].swizzle == 32 < columns * jnp.dtype(dtype).itemsize else transforms
+    """TMA copies a swizzled row in spans of the swizzle. Narrow ones cost more than bank conflicts do."""
+    row_bytes = columns * jnp.dtype(dtype).itemsize
+    return mosaic.swizzle_transforms(columns, dtype) if row_bytes % 64 == 0 or row_bytes == 32 else ()
 
 
 def load(smem: Ref, layout: Any) -> jax.Array:

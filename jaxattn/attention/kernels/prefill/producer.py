@@ -165,5 +165,5 @@ class Producer:
 
 def _operand(stored_smem: Ref, packing: int, factors: jax.Array | None) -> jax.Array:
     if factors is None:
-        return plgpu.load(stored_smem, layout=WGMMA)
-    return dequantize(plgpu.load(stored_smem, layout=BY_TOKEN), packing, factors, BY_TOKEN)
+        return mosaic.load(stored_smem, WGMMA)
+    return dequantize(mosaic.load(stored_smem, BY_TOKEN), packing, factors, BY_TOKEN)
