@@ -21,6 +21,8 @@ def breakdown(work: Callable[[], object], top: int = 30) -> dict[str, object]:
             work()
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     lines = [line for plane in profile.planes if "GPU" in plane.name for line in plane.lines if "Stream" in line.name]
+    if not lines:
+        raise RuntimeError("the profiler saw no kernel; it needs a GPU, and a CUPTI as new as JAX's CUDA plugin")
     seconds, counts, spans = collections.Counter(), collections.Counter(), []
     for event in (event for line in lines for event in line.events):
         kernel = re.sub(r"_\d+$", "", event.name)  # Each layer's copy of a fusion has a number of its own.

@@ -1,9 +1,13 @@
 """Compiling an engine's programs side by side, those that it needs first before the others."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import contextlib
+import gc
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import jax
+
+LOAD_SECONDS = 1.5  # within which a program should come from JAX's persistent cache
 
 
 class Compiler[Key: Hashable]:
@@ -28,12 +32,27 @@ class Compiler[Key: Hashable]:
             return self._futures[key]
 
         try:
-            needed = {key: start(key) for key in keys}
-            for key in self._upcoming:
-                if not all(future.done() for future in needed.values()):
-                    start(key)
+            with _collector_paused():
+                needed = {key: start(key) for key in keys}
+                if not self.awaited and jax.config.values["jax_compilation_cache_dir"]:
+                    wait(needed.values(), LOAD_SECONDS)  # Lowering another would hold up the first token for longer.
+                for key in self._upcoming:
+                    if not all(future.done() for future in needed.values()):
+                        start(key)
             self.awaited |= {key: future.result() for key, future in needed.items()}
         except BaseException:
             self._threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for them.
             self._threads, self._futures = ThreadPoolExecutor(), {}
             raise
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes so many lasting objects that Python's search for garbage would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -143,7 +143,7 @@ class Loop:
         ladder, (backlog, room) = self.runner.ladder, self._expected()
         backlog *= bool(scheduler.running)  # No report follows the cancelling of the last task.
         # A step that takes any prompts costs a small model a good part of what a full one does.
-        may_hold = ladder.always_bursts and backlog <= ladder.prefill_tokens
+        may_hold = ladder.is_small and backlog <= ladder.prefill_tokens
         is_holding = may_hold and scheduler.should_hold(self.queue, ladder.most_tokens - backlog, self._held_steps)
         most_tokens = ladder.most_tokens + ladder.rows[-1] - self._rows_per_task * len(scheduler.running)
         intake = scheduler.take(self.queue, 0 if is_holding else most_tokens - backlog, room)

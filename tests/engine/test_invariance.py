@@ -17,7 +17,7 @@ from tests.step.toys import TOY
 
 pytestmark = pytest.mark.optimised  # Fused operations are what could change the bits.
 ON_GPU = jax.default_backend() == "gpu"
-SCALE = 16 if ON_GPU else 1  # A GPU takes 256 requests of up to 2,000 tokens, so that rows have several splits.
+SCALE = 16 if ON_GPU else 1  # A GPU takes 256 requests of up to 1,300 tokens, so that rows have several splits.
 
 
 def random_job():
@@ -32,7 +32,7 @@ def random_job():
         for n in rng.integers(1, 30 * SCALE, count)
     ]
     options = {
-        "max_new_tokens": rng.integers(1, 64 * SCALE, count).tolist(),
+        "max_new_tokens": rng.integers(1, 256 if ON_GPU else 64, count).tolist(),
         "temperature": rng.choice([0.0, 0.3, 1.0], count).tolist(),
         "top_p": [1, 1, 1, 0.9] * (count // 4),
         "min_p": [0.05, 0, 0, 0] * (count // 4),

@@ -39,13 +39,20 @@ def test_a_burst_is_for_rows_with_few_prompt_tokens_and_enough_steps_to_go():
     assert others == (Shape(16, 0), Shape(16, 512), Shape(512, 0))
 
 
-def test_a_higher_rung_with_bursts_has_no_single_step_that_only_decodes():
-    choose = functools.partial(Ladder((16, 512), 512, burst_rows=512).choose, 17, 0, can_wait=False)
+def test_a_small_models_higher_rung_has_no_single_step_that_only_decodes():
+    choose = functools.partial(Ladder((16, 512), 512, burst_rows=512, is_small=True).choose, 17, 0, can_wait=False)
     assert (choose(steady_steps=1), choose(steady_steps=0)) == (Shape(512, 0, steps=4), Shape(512, 512))
 
 
+def test_a_small_model_has_long_bursts_on_few_rows_and_a_larger_one_keeps_its_single_steps():
+    small, larger = (Ladder.create(512, 4096, allow_bulk=True, array_bytes=n * 2**20) for n in (5, 80))
+    assert [small.choose(rows, 0, can_wait=False, steady_steps=4).steps for rows in (16, 17, 512)] == [8, 4, 4]
+    assert [larger.choose(rows, 0, can_wait=False, steady_steps=4).steps for rows in (16, 128, 129)] == [4, 4, 1]
+    assert larger.choose(64, 0, can_wait=False) == Shape(128, 0)  # as under a constraint
+
+
 @pytest.mark.parametrize(
-    ("name", "burst_rows", "bulk_share"), [("0.6B", 512, 0.3), ("3B", 512, 0.65), ("8B", 16, 0.75)]
+    ("name", "burst_rows", "bulk_share"), [("0.6B", 512, 0.3), ("3B", 512, 0.65), ("8B", 128, 0.75)]
 )
 def test_a_smaller_model_has_more_bursts_and_bulk_steps_on_a_gpu(name, burst_rows, bulk_share):
     def ladder_on(platform):
@@ -68,7 +75,7 @@ def watched(engine):
 
 @pytest.fixture
 def engine(monkeypatch):
-    ladder = Ladder((1, 4), prefill_tokens=8, bulk_tokens=32, burst_rows=4)
+    ladder = Ladder((1, 4), prefill_tokens=8, bulk_tokens=32, burst_rows=4, is_small=True)
     monkeypatch.setattr(Ladder, "create", lambda *_, **__: ladder)
     return Engine(TOY, max_length=200, max_batch=4, page_size=4, cache_dtype=jnp.float32)
 
@@ -80,8 +87,8 @@ def test_an_engine_goes_through_every_shape_with_the_same_tokens_and_no_compilat
         completions = engine.generate(prompts, max_new_tokens=limits) + engine.generate([[2] * 9], max_new_tokens=2)
     requests = [Request(p, max_new_tokens=n) for p, n in zip([*prompts, [2] * 9], [*limits, 2], strict=True)]
     assert_greedy(TOY, requests, completions)
-    assert set(shapes) == {(4, 32, 1), (4, 8, 1), (4, 0, 4), (1, 8, 1), (1, 0, 1), (1, 0, 4)}
-    assert shapes.count(Shape(1, 0, steps=4)) > 5  # The long tail.
+    assert set(shapes) == {(4, 32, 1), (4, 8, 1), (4, 0, 4), (1, 8, 1), (1, 0, 1), (1, 0, 8)}
+    assert shapes.count(Shape(1, 0, steps=8)) > 2  # The long tail.
 
 
 def test_the_first_token_waits_only_for_its_own_programs(engine):

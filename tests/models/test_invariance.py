@@ -61,6 +61,22 @@ def test_a_decoder_gives_a_token_the_same_keys_and_logits_in_any_batch(dtype):
         np.testing.assert_allclose(logits, jax.jit(Decoder.__call__)(model, tokens), atol=1e-3)  # logits of about 10
 
 
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="only cuBLAS rounds a residual by where it lies")
+def test_a_token_keeps_its_bits_when_the_program_lays_out_its_memory_differently():
+    """Without the barriers after products, programs of these two sizes differ in the last layer's residual."""
+    sizes = {"vocab_size": 5, "features": 1024, "mlp_features": 1536, "layers": 2, "q_heads": 4, "kv_heads": 2}
+    model = Decoder(Config(**sizes, head_dim=64, rotary=Rotary(head_dim=64), use_qk_norm=True), rngs=nnx.Rngs(0))
+    lengths, tokens = np.full(20, 400, np.int32), np.random.default_rng(0).integers(5, size=8448, dtype=np.int32)
+    batch = Batch(np.arange(800).reshape(20, 40), lengths, lengths)
+
+    @jax.jit(compiler_options=OPTIONS)
+    def run(model, tokens, caches):
+        return model.extend(tokens, caches, [batch] * 2, batch_invariant=True)
+
+    whole, padded = (run(model, tokens[:n], model.init_caches(pages=800, page_size=16))[0] for n in (8448, 8432))
+    chex.assert_trees_all_equal(whole[:8000], padded[:8000])
+
+
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_the_layer_gives_its_usual_result_with_mrope_and_a_length_dependent_variant(is_packed):
     rotary = dataclasses.replace(SETTINGS["dynamic"]["rotary"], mrope=MRope(time=2, height=1, width=1))
