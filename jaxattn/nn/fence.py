@@ -33,6 +33,6 @@ def _fenced_equation(equation: core.JaxprEqn) -> list[core.JaxprEqn]:
         return [equation]
     if equation.primitive is not lax.dot_general_p:
         return [equation.replace(params={name: _fenced(x) for name, x in equation.params.items()})]
-    product = [core.Var(equation.outvars[0].aval)]
+    product: list[Any] = [core.Var(equation.outvars[0].aval)]
     barrier = equation.replace(primitive=lax.optimization_barrier_p, invars=product, params={})
     return [equation.replace(outvars=product), barrier]
