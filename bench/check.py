@@ -1,6 +1,6 @@
 """Checks the kernels on a Hopper GPU in about three minutes: their tests, and then their speed.
 
-Times are compared with bench/results, which may be from another machine, or more exactly with another checkout:
+Times are compared with bench/results/check.json, which may be from another machine, or with another checkout:
 
     git worktree add /tmp/before main && python -m bench.check --baseline /tmp/before
 """
@@ -36,12 +36,9 @@ def jobs() -> dict[str, turns.Job]:
 
 
 def recorded() -> dict[str, dict]:
-    from bench.timing import read_results
-
-    records = {name: read_results(name) for name in ("decode", "prefill")}
-    print(f"Recorded on an {records['decode']['card']}, under JAX {records['decode']['jax']}.")
-    results = {f"{shape}: {column}": records["decode"]["results"][shape][column] for shape, column in DECODE_JOBS}
-    return results | {name: records["prefill"]["results"][name] for name in PREFILL_JOBS}
+    record = turns.lazily("bench.timing", "read_results", "check")
+    print(f"Recorded on an {record['card']}, under JAX {record['jax']}.")
+    return record["results"]["now"]
 
 
 def with_jaxattn_from(checkout: Path, job: turns.Job) -> object:
@@ -81,6 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--baseline", type=Path, help="a checkout of another revision, to time in the same run")
     parser.add_argument("--no-tests", action="store_true", help="only compare the speed")
+    parser.add_argument("--record", action="store_true", help="keep these times for later checks")
     arguments = parser.parse_args()
     if not arguments.no_tests:
         command = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "16", "--dist", "worksteal"]
@@ -89,7 +87,10 @@ def main() -> None:
         if subprocess.run([*command, *TESTS], env=environment).returncode:
             raise SystemExit("The kernels' tests failed.")
     tolerance = BASELINE_TOLERANCE if arguments.baseline else RECORDED_TOLERANCE
-    if not compare(*measure(arguments.baseline), tolerance):
+    before, now = measure(arguments.baseline)
+    if arguments.record:
+        turns.lazily("bench.timing", "write_results", "check", {"before": before, "now": now})
+    if not compare(before, now, tolerance):
         raise SystemExit(f"Some job failed, was wrong, or was more than {tolerance:.0%} slower.")
 
 

@@ -114,8 +114,8 @@ def memory_bytes() -> dict[str, int]:
 
 
 def soak(*, requests: int, batch: int, max_length: int, page_size: int, layers: int) -> dict[str, Any]:
-    # Two pages for each row, though many requests need far more; but no less than the longest request needs.
-    pages, models = max(2 * batch, -(-max_length // page_size)), [small_model(layers, seed) for seed in range(2)]
+    # About a page for each row, though many requests need far more; but no less than the longest request needs.
+    pages, models = max(5 * batch // 4, -(-max_length // page_size)), [small_model(layers, seed) for seed in range(2)]
     sizes = {"max_batch": batch, "max_length": max_length, "pages": pages, "page_size": page_size}
     engine = Engine(models[0], **sizes, draft=PromptLookup(length=3), batch_invariant=True)
     users, waiting, loop = Users(max_length), dict[int, Asked](), engine._loop

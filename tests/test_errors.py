@@ -37,6 +37,8 @@ def trace(function, create=None, **arguments):
         ({"kv_heads": True}, "kv_heads=True"),
         ({"head_dim": -8}, "head_dim=-8"),
         ({"pages": 2**26}, "use fewer pages"),
+        ({"dtype": None}, "dtype None; use one of int8"),
+        ({"latent": "no"}, "latent='no' must be True or False"),
         ({"dtype": jnp.uint8}, "dtype uint8; use one of int8"),
         ({"dtype": (jnp.int4, jnp.int8)}, r"dtype int4,int8; use one of .* \(int8, int4\)"),
         ({"dtype": jnp.int4, "head_dim": 7}, "head_dim=7 and value_dim=7 must be even"),

@@ -30,9 +30,9 @@ def dtype_name(dtype: CacheDTypeLike) -> str:
     if isinstance(dtype, tuple | list) and len(dtype) == 2:
         return ",".join(dict.fromkeys(map(dtype_name, dtype)))
     if isinstance(dtype, str) and "," in dtype:
-        return dtype
+        return dtype.strip("()").replace(" ", "")
     try:
-        return jnp.dtype(dtype).name
+        return "None" if dtype is None else jnp.dtype(dtype).name  # NumPy takes None for float64
     except TypeError:
         return repr(dtype)
 

@@ -94,6 +94,8 @@ class KVCache:
         value_dim = head_dim if value_dim is None else value_dim
         check_counts(1, pages=pages, page_size=page_size, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim)
         check_rounding(rounding)
+        if latent not in (True, False):
+            raise ValueError(f"{latent=} must be True or False")
         if pages * page_size * kv_heads > MAX_INDEX:
             raise ValueError(f"{pages=} × {page_size=} × {kv_heads=} is more than {MAX_INDEX}; use fewer pages")
         split = Split.create(kv_heads, pages, head_axis, row_axis, sequence_axis)

@@ -71,12 +71,12 @@ def warp_layout(block: tuple[int, ...], warp: tuple[int, ...], vector: int, lane
 
 
 def load(ref: Ref, layout: Any) -> jax.Array:
-    """For small arrays, where bank conflicts do not matter."""
+    """In any layout, even if Mosaic cannot rule out bank conflicts."""
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
 def store(ref: Ref, x: jax.Array) -> None:
-    """For small arrays, where bank conflicts do not matter."""
+    """In any layout, even if Mosaic cannot rule out bank conflicts."""
     if hasattr(plgpu, "store"):
         plgpu.store(ref, x, optimized=False)
     else:  # JAX 0.11 lacks it, and does not refuse such stores

@@ -11,11 +11,12 @@ import jax
 from jax import lax
 from jax.extend import core
 
+_PRODUCTS = "dot_general", "ragged_dot_general", "conv_general_dilated"
 _KERNELS = "pallas_call", "mpmd_map"  # whose products XLA does not see
 
 
 def with_products_fenced[T](function: Callable[..., T], *arguments: Any) -> T:
-    """`function(*arguments)`, with a barrier after each product, however deep in its calls."""
+    """`function(*arguments)`, with a barrier after each product, except in custom rules for derivatives."""
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     results = core.jaxpr_as_fun(_fenced(jaxpr))(*jax.tree.leaves(arguments))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -31,7 +32,7 @@ def _fenced(x: Any) -> Any:
 def _fenced_equation(equation: core.JaxprEqn) -> list[core.JaxprEqn]:
     if equation.primitive.name in _KERNELS:
         return [equation]
-    if equation.primitive is not lax.dot_general_p:
+    if equation.primitive.name not in _PRODUCTS:
         return [equation.replace(params={name: _fenced(x) for name, x in equation.params.items()})]
     product: list[Any] = [core.Var(equation.outvars[0].aval)]
     barrier = equation.replace(primitive=lax.optimization_barrier_p, invars=product, params={})

@@ -307,3 +307,16 @@ def test_a_model_shaped_like_llama_8b_gives_the_logprobs_of_its_dense_pass():
     expected = np.take_along_axis(np.asarray(dense), texts[:, 100:, None], axis=2)[..., 0]
     # Logits spread by 1, and 32 layers of bfloat16 move them by a few hundredths.
     np.testing.assert_allclose([completion.logprobs for completion in completions], expected, atol=0.25)
+
+
+@pytest.mark.parametrize("cache_dtype", ["(int8, int4)", slow(jnp.int4)])
+def test_four_bit_caches_give_the_same_tokens_with_drafts_and_shared_pages(cache_dtype):
+    sizes = {"vocab_size": 9, "features": 32, "mlp_features": 32, "layers": 1, "q_heads": 2, "kv_heads": 1}
+    model = models.Decoder(models.Config(**sizes, head_dim=16, rotary=None), dtype=jnp.float32, rngs=nnx.Rngs(0))
+    prompts, options = [[1, 2, 3] * 4 + [n] for n in range(3)], {"cache_dtype": cache_dtype, "page_size": 4}
+    plain = generate(model, prompts, max_new_tokens=12, max_batch=1, **options)
+    drafted = generate(model, prompts, max_new_tokens=12, draft=PromptLookup(), **options)
+    assert [x.tokens for x in drafted] == [x.tokens for x in plain]
+    assert (sum(x.accepted for x in drafted) > 0, drafted[-1].cached) == (True, 12)
+    exact = model.logprobs(jnp.array(prompts[0] + plain[0].tokens))[13:]
+    assert 1e-4 < np.abs(exact - np.array(plain[0].logprobs)).max() < 0.3

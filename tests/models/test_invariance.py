@@ -14,6 +14,7 @@ from flax import nnx
 from jaxattn import Batch, Rotary, read_kv
 from jaxattn.models import Config, Decoder
 from jaxattn.nn import invariant, tokenwise
+from jaxattn.nn.fence import with_products_fenced
 from jaxattn.rotary import MRope
 from jaxattn.step import compiler_options
 from tests.sharding.meshes import restored
@@ -117,6 +118,15 @@ def test_products_inside_other_calls_keep_their_values_and_gradients():
     assert [("optimization_barrier" in line) for line in after_products] == [True] * 3
     got, want = (jax.value_and_grad(lambda w, f=f: f(w, x).sum())(w) for f in (fenced, function))
     chex.assert_trees_all_close(got, want, rtol=1e-4)
+
+
+def test_a_ragged_product_is_fenced_too():
+    def experts(x):
+        return x + jax.lax.ragged_dot(x, jnp.ones((2, 8, 8)), jnp.int32([3, len(x) - 3]))
+
+    jaxpr = jax.make_jaxpr(lambda x: with_products_fenced(experts, x))(random_tokens(5, features=8))
+    names = [equation.primitive.name for equation in jaxpr.eqns]
+    assert names[-3:] == ["ragged_dot_general", "optimization_barrier", "add"]
 
 
 def test_arrays_without_the_token_axes_are_named():
