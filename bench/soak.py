@@ -1,6 +1,6 @@
 """Many requests through one engine with a tight pool: each is answered, every page comes back, and memory is flat.
 
-    python -m bench.soak [--requests 20000] [--batch 64] [--max-length 1024] [--page-size 16] [--layers 4]
+    python -m bench.soak [--requests 20000] [--batch 64] [--max-length 1024] [--page-size 16] [--layers 2]
 
 The requests share prefixes, take several turns and are cancelled, under a drafter, and the weights change at every
 tenth of them. The engine is batch-invariant, so a sample of the results must equal those of the requests alone.
@@ -52,7 +52,8 @@ class Users:
 
     def ask(self, weights: int) -> Asked:
         seed, self.asked = self.asked, self.asked + 1
-        length, new_tokens = (int((self._max_length / 2 + 1) ** self._rng.random()) for _ in range(2))
+        # Rows that start small and grow are the ones that run out of pages.
+        length, new_tokens = (int((self._max_length / share + 1) ** self._rng.random()) for share in (32, 2))
         if self._histories:
             prompt, self.later_turns = self._histories.popleft() + self._text(3), self.later_turns + 1
         elif seed % 20 < 4:  # These come together, since so tight a pool soon evicts a page.
@@ -114,8 +115,8 @@ def memory_bytes() -> dict[str, int]:
 
 
 def soak(*, requests: int, batch: int, max_length: int, page_size: int, layers: int) -> dict[str, Any]:
-    # About a page for each row, though many requests need far more; but no less than the longest request needs.
-    pages, models = max(5 * batch // 4, -(-max_length // page_size)), [small_model(layers, seed) for seed in range(2)]
+    # A few pages for each row, though many requests need far more; but no less than the longest request needs.
+    pages, models = max(5 * batch // 2, -(-max_length // page_size)), [small_model(layers, seed) for seed in range(2)]
     sizes = {"max_batch": batch, "max_length": max_length, "pages": pages, "page_size": page_size}
     engine = Engine(models[0], **sizes, draft=PromptLookup(length=3), batch_invariant=True)
     users, waiting, loop = Users(max_length), dict[int, Asked](), engine._loop
@@ -163,7 +164,7 @@ def soak(*, requests: int, batch: int, max_length: int, page_size: int, layers: 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    defaults = {"--requests": 20_000, "--batch": 64, "--max-length": 1024, "--page-size": 16, "--layers": 4}
+    defaults = {"--requests": 20_000, "--batch": 64, "--max-length": 1024, "--page-size": 16, "--layers": 2}
     for flag, default in defaults.items():
         parser.add_argument(flag, type=int, default=default)
     sizes = vars(parser.parse_args())

@@ -19,6 +19,7 @@ from jaxattn.cli.reader import read_prompts
 from jaxattn.cli.requests import encode, request_options
 from jaxattn.cli.summary import summary
 from jaxattn.cli.writer import Writer
+from jaxattn.engine.requests import check_samples
 from jaxattn.engine.sizing import MAX_UNDECLARED_LENGTH
 from jaxattn.engine.text import TextStream
 from jaxattn.models.chat import Chat
@@ -35,6 +36,8 @@ _FAILURES = {
 def run_job(args: argparse.Namespace, writer: Writer) -> None:
     """Everything that needs no weights comes first, so that a mistake is refused before they are downloaded."""
     writer.prompts = prompts = read_prompts(args.file) if args.file else [Prompt(args.prompt)]
+    with as_flags("samples"):
+        check_samples(args.samples or 1, len(prompts))
     if args.beams:
         options = _beam_options(prompts, args)
     else:

@@ -1,15 +1,19 @@
 """Reading a file of prompts."""
 
 import contextlib
+import itertools
 import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from jaxattn.cli.prompts import Prompt, parse_json_line
+from jaxattn.engine.requests import MAX_COMPLETIONS
 
 MAX_BYTES = 2**30
 _ADVICE = "must have one prompt on each line: use JSON lines (.jsonl) or plain text (.txt)"
+_SPLIT = "split it, and run the command on each part"
+_NEWLINE, _LINE = re.compile(r"\r\n?|\n"), re.compile(r"\S[^\r\n]*")
 _JSON_RECORD = re.compile(r'\{.*"(prompt|messages)"\s*:')
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 _JSON_START = re.compile(r'[\[{]\s*(["{]|$)')
@@ -30,25 +34,32 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 
 def _content(path: Path, name: str) -> bytearray:
-    content = bytearray()
+    content, size = bytearray(), 0 if str(path) == "-" else path.stat().st_size  # A pipe's is 0.
     with contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-        while piece := file.readline(2**20):  # One read up to the limit would reserve that much memory.
+        # One read up to the limit would reserve that much memory.
+        while size <= MAX_BYTES and (piece := file.readline(2**20)):
             content += piece
-            if len(content) > MAX_BYTES:
-                raise ValueError(f"{name} has more than {MAX_BYTES} bytes; split it, and run the command on each part")
+            size = max(size, len(content))
+    if size > MAX_BYTES:
+        raise ValueError(f"{name} has more than {MAX_BYTES} bytes; {_SPLIT}")
     return content
 
 
 def _lines(content: bytearray, name: str) -> dict[int, str]:
     """The lines that are not blank, by their numbers."""
     try:
-        text = content.decode("utf-8-sig")
+        text = content.decode()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
+        number = 1 + sum(1 for _ in _NEWLINE.finditer(content[: error.start].decode()))
+        raise ValueError(f"{name} is not UTF-8 text (in line {number}); save it as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{name} has NUL characters, as UTF-16 and binary files do; save it as UTF-8")
-    # Not `splitlines`, which also splits at characters that a JSON string may hold.
-    lines = {number: line.strip() for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()}
+    if any(itertools.islice(_LINE.finditer(text), MAX_COMPLETIONS, None)):
+        raise ValueError(f"{name} has more than {MAX_COMPLETIONS} prompts; {_SPLIT}")
+    # Not `splitlines`, which also splits at characters that a JSON string may hold. Files that were joined may each
+    # have had a byte order mark.
+    stripped = (line.removeprefix("\ufeff").strip() for line in _NEWLINE.split(text))
+    lines = {number: line for number, line in enumerate(stripped, 1) if line}
     if not lines:
         raise ValueError(f"{name} has no prompts; put one on each line")
     return lines

@@ -81,7 +81,10 @@ def check_same_shapes(model: Model, last: Any) -> None:
         if found != wanted:
             raise ValueError(f"model{jax.tree_util.keystr(path)} is {found}, but the engine's is {wanted}; {way_out}")
     if jax.tree.structure(model) != jax.tree.structure(last):  # type: ignore[operator]
-        raise ValueError(f"model is a {type(model).__name__} of another structure than the engine's; {way_out}")
+        raise ValueError(
+            f"model is a {type(model).__name__} of another structure than the engine's; {way_out}. "
+            "An NNX model must also be in the same mode, which train() and eval() set"
+        )
 
 
 @jax.tree_util.register_dataclass

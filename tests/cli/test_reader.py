@@ -33,6 +33,7 @@ def test_json_lines_are_read_under_any_name(read, name):
         ("-", '"a\\nb"\n"c"', ["a\nb", "c"]),
         ("-", '"To be"\n[INST] or {not}', ['"To be"', "[INST] or {not}"]),
         ("p.txt", '"To be"', ['"To be"']),
+        ("p.jsonl", '"a"\r\n\ufeff"b"\r\n\ufeff\r\n', ["a", "b"]),
         ("p.txt", '{"name": "Ada", "born":\nWrite a prompt', ['{"name": "Ada", "born":', "Write a prompt"]),
     ],
 )
@@ -49,7 +50,7 @@ def test_a_line_is_split_into_options_and_other_fields(read):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("p.txt", "día".encode("cp1252"), "is not UTF-8"),
+        ("p.txt", "a\r\n\r\ndía".encode("cp1252"), r"is not UTF-8 text \(in line 3\)"),
         ("p.txt", "day".encode("utf-16"), "is not UTF-8"),
         ("p.txt", "day".encode("utf-16-le"), "UTF-16"),
         ("-", "\n \n", "standard input has no prompts"),
@@ -102,3 +103,22 @@ def test_a_file_without_an_end_is_refused(monkeypatch):
     monkeypatch.setattr("jaxattn.cli.reader.MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="/dev/zero has more than 1000 bytes; split it"):
         read_prompts(Path("/dev/zero"))
+
+
+def test_a_large_file_is_refused_unread(tmp_path):
+    with open(path := tmp_path / "p.txt", "wb") as file:
+        file.truncate(2**30 + 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="has more than 1073741824 bytes"):
+            read_prompts(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_too_many_prompts_are_refused_before_any_is_parsed(read, monkeypatch):
+    monkeypatch.setattr("jaxattn.cli.reader.MAX_COMPLETIONS", 2)
+    assert len(read("p.txt", "a\n \n\nb c\r\n")) == 2
+    with pytest.raises(ValueError, match="has more than 2 prompts; split it"):
+        read("p.jsonl", "a\nb\rc")
