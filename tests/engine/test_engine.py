@@ -169,7 +169,7 @@ def test_the_default_length_is_the_context_or_what_the_pool_holds(monkeypatch):
     assert Engine(Toy(TOY.table, windows=(9,)), pages=3).max_length == 32768
     monkeypatch.setattr(sizing, "free_bytes", lambda device: 2**20)
     capacity = Engine(Toy(TOY.table, windows=(None,)), max_batch=1)._capacity
-    page_bytes = 64 * (32 + 32 + 2 * 4)  # padded keys and values, and scales
+    page_bytes = 64 * (32 + 16 + 2 * 4)  # padded keys and values, and scales
     assert 0.4 * 2**20 < capacity.pages * page_bytes < 0.7 * 2**20
     assert capacity.max_length == capacity.pages * 64 + 1
     with pytest.raises(ValueError, match=r"the caches would take .* GiB free; lower pages"):

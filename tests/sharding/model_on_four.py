@@ -207,7 +207,7 @@ def test_the_pool_is_sized_for_what_one_device_holds(monkeypatch):
     def longest(model):
         return jaxattn.Engine(model, max_batch=1, page_size=16, cache_dtype=jnp.float32).max_length
 
-    tables, head = 4 * (sizing.DEFAULT_LENGTH + 64), 16 * (32 + 32) * 4  # a page of one head's padded keys and values
+    tables, head = 4 * (sizing.DEFAULT_LENGTH + 64), 16 * (32 + 16) * 4  # a page of one head's padded keys and values
     monkeypatch.setattr(sizing, "HOST_CACHE_BYTES", tables + 16 * head)
     with on_mesh(model=4):
         assert longest(small_model(4, "model")) == 16 * 16 + 1
@@ -227,7 +227,7 @@ def test_an_engine_without_a_mesh_goes_to_its_committed_weights_or_the_default_d
 
 @pytest.mark.parametrize("kind", ["explicit", slow("auto")])
 def test_an_engine_keeps_to_its_mesh_reuses_prefixes_and_takes_new_weights_without_compiling(kind, monkeypatch):
-    monkeypatch.setattr(sizing, "array_bytes", lambda *_: 1)  # As on GPUs, so that four of the steps are a burst.
+    monkeypatch.setattr(sizing, "array_bytes", lambda *_: 1)  # As on GPUs, so that some of the steps are a burst.
     prompts, sizes = [list(range(40))], {"max_length": 64, "max_batch": 2, "page_size": 16, "cache_dtype": jnp.float32}
     with on_mesh(kind, model=4):
         model = small_model(4, "model")
@@ -240,4 +240,4 @@ def test_an_engine_keeps_to_its_mesh_reuses_prefixes_and_takes_new_weights_witho
         [other] = engine.generate(prompts, max_new_tokens=6)
     assert (first.cached, again.cached, other.cached, again.tokens) == (0, 32, 0, first.tokens)
     assert other.logprobs != pytest.approx(first.logprobs, abs=0.01)
-    assert {shape.steps for shape in shapes} == {1, 4}
+    assert {shape.steps for shape in shapes} == {1, 8}
