@@ -36,7 +36,9 @@ def jobs() -> dict[str, turns.Job]:
 
 
 def recorded() -> dict[str, dict]:
-    record = turns.lazily("bench.timing", "read_results", "check")
+    from bench.timing import read_results
+
+    record = read_results("check")
     print(f"Recorded on an {record['card']}, under JAX {record['jax']}.")
     return record["results"]["now"]
 

@@ -57,6 +57,12 @@ def run(engine: Engine, job: workloads.Job, on_update: OnUpdate | None = None) -
     }
 
 
+def start_afresh(engine: Engine) -> None:
+    """Empties the prefix cache, and warms the engine again."""
+    engine.release()
+    run(engine, workloads.WARM_UP)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=list(workloads.MODELS))
@@ -83,15 +89,13 @@ def main() -> None:
     print(results, flush=True)
     for name in args.jobs or jobs:
         if jobs[name].options:  # It has the prompts of an earlier job.
-            engine.release()
-            run(engine, workloads.WARM_UP)
+            start_afresh(engine)
         results["jobs"][name] = run(engine, jobs[name])
         print(name, results["jobs"][name], flush=True)
         if args.model != "tiny":
             write_results("_".join(record), results)
     for name in args.profile:
-        engine.release()  # or the job would find its own prompts in the cache
-        run(engine, workloads.WARM_UP)
+        start_afresh(engine)  # or the job would find its own prompts in the cache
         # The profiler's buffer holds only so many kernels.
         job = jobs[name]._replace(new_tokens=[min(n, PROFILED_TOKENS) for n in jobs[name].new_tokens])
         print(name, json.dumps(breakdown(functools.partial(run, engine, job)), indent=1), flush=True)

@@ -6,8 +6,8 @@ import statistics
 import matplotlib.pyplot as plt
 import numpy as np
 
+from bench import RESULTS
 from bench.report import print_table
-from bench.timing import RESULTS
 
 MODELS = {"8B": "#1565c0", "0.6B": "#64b5f6"}  # with their colours
 JOBS = "chat", "uniform", "rollouts", "long prompts", "shared prompt", "one"

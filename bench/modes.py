@@ -14,7 +14,7 @@ import time
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bench import workloads
-from bench.jobs import random_model, run
+from bench.jobs import random_model, run, start_afresh
 from bench.timing import write_results
 from jaxattn import Engine
 
@@ -39,8 +39,7 @@ def made_up_tokenizer(vocab_size: int) -> Tokenizer:
 
 def seconds(engine: Engine, job) -> float:
     """On an engine that is warm, and has cached nothing of the job."""
-    engine.release()
-    run(engine, workloads.WARM_UP)
+    start_afresh(engine)
     start = time.perf_counter()
     job()
     return time.perf_counter() - start

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bench.timing import RESULTS, read_results, write_results
+from bench import RESULTS
+from bench.timing import read_results, write_results
 from jaxattn import append_kv, models, read_kv
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache

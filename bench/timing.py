@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-RESULTS = Path(os.environ.get("JAXATTN_RESULTS", Path(__file__).parent / "results"))
+from bench import RESULTS
 
 
 def time_us(call: Callable[[], object], *, repeats: int = 10, samples: int = 5) -> float:

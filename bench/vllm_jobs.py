@@ -10,9 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import workloads
+from bench import RESULTS, workloads
 
-RESULTS = Path(os.environ.get("JAXATTN_RESULTS", Path(__file__).parent / "results"))
 CONFIG_NAMES = {
     "vocab_size": "vocab_size",
     "features": "hidden_size",

@@ -20,8 +20,8 @@ ON_GPU = jax.default_backend() == "gpu"
 SCALE = 16 if ON_GPU else 1  # A GPU takes 256 requests of up to 1,300 tokens, so that rows have several splits.
 
 
-def random_job():
-    """A function that makes engines, and the prompts and options for them."""
+@pytest.mark.slow
+def test_a_request_has_the_same_bits_in_any_batch_and_through_score():
     sizes = {"vocab_size": 300 * SCALE**2, "features": 64 * SCALE, "mlp_features": 96 * SCALE, "layers": 2}
     config = Config(q_heads=4, kv_heads=2, head_dim=64, rotary=Rotary(head_dim=64), use_qk_norm=True, **sizes)
     model = Decoder(dataclasses.replace(config, windows=(None, 40 * SCALE)), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
@@ -45,17 +45,10 @@ def random_job():
     def engine(**settings):
         return Engine(model, batch_invariant=True, max_length=128 * SCALE, page_size=16, **settings)
 
-    return engine, prompts, options
+    def bits(completions):
+        return [(x.tokens, x.logprobs, x.top_tokens, x.top_logprobs) for x in completions]
 
-
-def bits(completions):
-    return [(x.tokens, x.logprobs, x.top_tokens, x.top_logprobs) for x in completions]
-
-
-@pytest.mark.slow
-def test_a_request_has_the_same_bits_in_any_batch_and_through_score():
-    (engine, prompts, options), pages = random_job(), 512 if ON_GPU else 8
-    wide, tight = engine(max_batch=len(prompts)), engine(max_batch=3 * SCALE, pages=pages, draft=PromptLookup())
+    wide, tight = engine(max_batch=count), engine(max_batch=3 * SCALE, pages=512 if ON_GPU else 8, draft=PromptLookup())
     expected = wide.generate(prompts, **options)
     with expect_preemption():
         drafted = tight.generate(prompts, **options)
