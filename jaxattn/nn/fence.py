@@ -1,7 +1,7 @@
 """Keeping XLA from fusing a product with what follows it.
 
-XLA hands `x + a @ b` to cuBLAS whole. cuBLAS then rounds once or twice, by whether the result happens to get the memory
-of `x`. That depends on the rest of the program, so the same function can give other bits in another batch.
+XLA hands `x + a @ b` to cuBLAS whole, and may give the result the memory of `x`, depending on the rest of the program.
+cuBLAS appears to round differently in place, so the same function can give other bits in another batch.
 """
 
 from collections.abc import Callable

@@ -64,17 +64,19 @@ def test_a_decoder_gives_a_token_the_same_keys_and_logits_in_any_batch(dtype):
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="only cuBLAS rounds a residual by where it lies")
 def test_a_token_keeps_its_bits_when_the_program_lays_out_its_memory_differently():
-    """Without the barriers after products, programs of these two sizes differ in the last layer's residual."""
+    """On an H100, a model of this shape gave other bits for these two sizes when its products had no barriers."""
     sizes = {"vocab_size": 5, "features": 1024, "mlp_features": 1536, "layers": 2, "q_heads": 4, "kv_heads": 2}
-    model = Decoder(Config(**sizes, head_dim=64, rotary=Rotary(head_dim=64), use_qk_norm=True), rngs=nnx.Rngs(0))
-    lengths, tokens = np.full(20, 400, np.int32), np.random.default_rng(0).integers(5, size=8448, dtype=np.int32)
-    batch = Batch(np.arange(800).reshape(20, 40), lengths, lengths)
+    config = Config(**sizes, head_dim=64, rotary=Rotary(head_dim=64), use_qk_norm=True, windows=(None, 640))
+    model, tokens = Decoder(config, rngs=nnx.Rngs(0)), np.random.default_rng(0).integers(5, size=8448, dtype=np.int32)
+    lengths, table = np.zeros(48, np.int32), np.full((48, 128), -1, np.int32)
+    lengths[:20], table[:20, :40] = 400, np.arange(800).reshape(20, 40)
 
     @jax.jit(compiler_options=OPTIONS)
-    def run(model, tokens, caches):
+    def run(model, tokens, caches, batch):
         return model.extend(tokens, caches, [batch] * 2, batch_invariant=True)
 
-    whole, padded = (run(model, tokens[:n], model.init_caches(pages=800, page_size=16))[0] for n in (8448, 8432))
+    caches, batch = model.init_caches(pages=800, page_size=16), Batch(table, lengths, lengths)
+    whole, padded = (run(model, tokens[:n], caches, batch)[0] for n in (8448, 8432))
     chex.assert_trees_all_equal(whole[:8000], padded[:8000])
 
 
