@@ -55,6 +55,7 @@ DECODE = {
     "decode, bf16, 4 tokens": {"dtype": jnp.bfloat16, "q_len": 4},
     "decode, head size 80": {"head_dim": 80},
     "decode, int4": {"dtype": jnp.int4},
+    "decode, 128 rows": {"rows": 128},
     "prefill": {"q_len": 1024},
 }
 HOPPER_ONLY = {
@@ -71,6 +72,8 @@ HOPPER_ONLY = {
     "decode, fused, page size 16, head size 64": {"fused": True, "page_size": 16, "head_dim": 64, **TWO_OPTIONS},
     "decode, page size 16, fp8, window": {"page_size": 16, "dtype": jnp.float8_e4m3fn, "sliding_window": 1000},
     "decode, fused, page size 16, bf16": {"fused": True, "page_size": 16, "head_dim": 64, "dtype": jnp.bfloat16},
+    "decode, 128 rows, bf16": {"rows": 128, "dtype": jnp.bfloat16, "heads": (16, 8)},
+    "decode, 128 rows, head size 64, page size 16": {"rows": 128, "head_dim": 64, "page_size": 16},
     "decode, mma": {"implementation": "mosaic_mma"},
     "prefill, mma": {"q_len": 1024, "implementation": "mosaic_mma"},
     "prefill, soft cap": {"q_len": 1024, "logits_soft_cap": 30.0},
@@ -124,10 +127,8 @@ def compile_for(card, pattern="", source=Path(__file__).parents[1]):
 
 def _layer(dtype=jnp.int8, heads=(32, 8), head_dim=128, page_size=64, q_len=1, is_fresh=False, fused=False, **options):
     """A function, and the shapes of its arguments."""
-    (q_heads, kv_heads), values = (
-        heads,
-        {name: options.pop(name) for name in ("value_dim", "latent") if name in options},
-    )
+    (q_heads, kv_heads), batch = heads, options.pop("rows", max(1, 64 // q_len))
+    values = {name: options.pop(name) for name in ("value_dim", "latent") if name in options}
 
     def layer(q, cache, page_table, lengths):
         cache = jax.tree.map(jnp.zeros_like, cache) if is_fresh else cache  # as if it were created under the jit
@@ -140,7 +141,7 @@ def _layer(dtype=jnp.int8, heads=(32, 8), head_dim=128, page_size=64, q_len=1, i
         return jaxattn.paged_attention(q, cache, page_table, lengths, **options), cache
 
     def arguments():
-        ones, batch = np.ones((kv_heads, head_dim), np.float32), max(1, 64 // q_len)
+        ones = np.ones((kv_heads, head_dim), np.float32)
         conditioning = {} if dtype == jnp.bfloat16 else {"key_mean": ones, "key_scale": ones}
         sizes = {"pages": 256, "page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim, **values}
         q, page_table = jnp.zeros((batch, q_len, q_heads, head_dim), jnp.bfloat16), jnp.zeros((batch, 64), jnp.int32)

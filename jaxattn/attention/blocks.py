@@ -73,6 +73,7 @@ class QueryBlocks:
     # Under a tree: the slot of the row's first new token, and where each query finds each new token.
     tree_start: Int[Array, "*blocks"] | None
     tree_positions: Int[Array, "*blocks width q_len"] | None
+    tile_masks: Int[Array, "*blocks tiles"] | None = None  # if a decode kernel has joined several rows in each block
 
 
 type Unblock = Callable[[jax.Array, float], jax.Array]

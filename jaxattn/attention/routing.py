@@ -33,8 +33,10 @@ def can_append(
     extras = options.bias, new.tree_mask, cache.split.sequence_axis
     is_plain = all(x is None for x in extras) and not (options.batch_invariant or new.batch.share_prefix)
     kernel, group = backend.fused_decode, q.shape[-2] // cache.kv_heads
-    has_kernel = kernel is not None and kernel.can_append(cache.format, group)
-    return has_kernel and is_plain and new.shape[1:] == (1,) and writes.suit_kernels
+    if kernel is None or not kernel.can_append(cache.format, group):
+        return False
+    is_bundled = kernel.bundle_size(len(q), group, cache.format, options) > 1
+    return is_plain and not is_bundled and new.shape[1:] == (1,) and writes.suit_kernels
 
 
 class Attended(NamedTuple):

@@ -20,6 +20,8 @@ from jaxattn.cache.kv_cache import KVCache
 from jaxattn.device import mosaic
 from jaxattn.device.mosaic import PER_ROW, WGMMA, Ref
 
+COUNT_BITS = 7  # The low bits of a tile's mask count its keys. The others say which rows of a bundle see them.
+
 
 class BlockPlan(NamedTuple):
     """What a kernel is told about each query block. Only decode splits a block's keys, and only it takes a tree."""
@@ -53,6 +55,7 @@ class Tile(NamedTuple):
     plan: BlockPlan
     first_slot: jax.Array
     pages: list[jax.Array]  # the page table's entry for each strip, which may be invalid
+    readers: jax.Array | None = None  # in a bundle, a bit for each row that sees it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +71,7 @@ class TileMap:
     kv_gmem: list[Ref]  # `cache.strips()`
     table_gmem: Ref
     plan_gmem: Ref
+    masks_gmem: Ref | None = None
 
     def read_plan(self, block: jax.Array) -> BlockPlan:
         return mosaic.load_record(BlockPlan, self.plan_gmem, self._clamp(block))
@@ -77,7 +81,11 @@ class TileMap:
         block, plan = self._clamp(cursor.block), plan or self.read_plan(cursor.block)
         first_slot, last_entry = self.first_slot(cursor.nth, plan), self.table_gmem.shape[1] - 1
         entries = (lax.div(first_slot + x, self.cache.page_size) for x in range(0, TILE, self.cache.format.strip))
-        return Tile(plan, first_slot, [self.table_gmem[block, jnp.minimum(x, last_entry)] for x in entries])
+        pages = [self.table_gmem[block, jnp.minimum(x, last_entry)] for x in entries]
+        if self.masks_gmem is None:
+            return Tile(plan, first_slot, pages)
+        mask = self.masks_gmem[block, jnp.minimum(cursor.nth, self.masks_gmem.shape[1] - 1)]
+        return Tile(plan._replace(end=first_slot + (mask & 2**COUNT_BITS - 1)), first_slot, pages, mask >> COUNT_BITS)
 
     def first_slot(self, nth: jax.Array, plan: BlockPlan) -> jax.Array:
         if self.scoring.sliding_window:

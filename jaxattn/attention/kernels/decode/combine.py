@@ -24,7 +24,7 @@ type State = tuple[jax.Array, jax.Array, jax.Array]  # the weighted sum, the run
 
 def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule: Schedule) -> Results:
     """Fills in `final`, in place, for the query blocks that have several splits, or none."""
-    heads, queries, channels = final.out.shape[1:]
+    heads, queries, channels = schedule.heads, schedule.stored_queries, schedule.channels
     out_gmem, lse_gmem = map(jax.new_ref, final)
     # How the splits are grouped shows in the last bits, so under batch_invariant they all go in one round.
     unroll = schedule.fixed_splits or min(pl.cdiv(schedule.partitions, schedule.blocks) + 1, MAX_LOADS)
@@ -35,6 +35,9 @@ def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule:
         block, last_split = plan.block, plan.first_split + plan.splits - 1
         own_queries = [nth * cta_queries + i for i in range(cta_queries)]
 
+        def place(query: jax.Array) -> tuple[jax.Array, ...]:
+            return lax.div(query, final.out.shape[3]), head, lax.rem(query, final.out.shape[3])
+
         def add_splits(start: jax.Array, query: jax.Array, state: State) -> State:
             out, running_max, running_sum = state
             splits = [jnp.minimum(start + i, last_split) for i in range(unroll)]
@@ -42,7 +45,7 @@ def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule:
                 jnp.where(split == start + i, partials_gmem.lse[split, head, query], -jnp.inf)
                 for i, split in enumerate(splits)
             ]
-            outs = [mosaic.load(partials_gmem.out.at[split, head, query], layout) for split in splits]
+            outs = [mosaic.load(partials_gmem.out.at[split, *place(query)], layout) for split in splits]
             new_max = functools.reduce(jnp.maximum, lses, running_max)
             rescale, weights = jnp.exp2(running_max - new_max), [jnp.exp2(lse - new_max) for lse in lses]
             out = sum((x * weight for x, weight in zip(outs, weights, strict=True)), out * rescale)
@@ -55,7 +58,7 @@ def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule:
         rounds = lax.div(plan.splits + (unroll - 1), unroll)
         states = lax.fori_loop(0, rounds, add_round, [empty] * cta_queries)
         for query, (out, running_max, total) in zip(own_queries, states, strict=True):
-            mosaic.store(out_gmem.at[block, head, query], (out * reciprocal_or_zero(total)).astype(out_gmem.dtype))
+            mosaic.store(out_gmem.at[block, *place(query)], (out * reciprocal_or_zero(total)).astype(out_gmem.dtype))
             lse_gmem[block, head, query] = running_max + jnp.log2(total)
 
     def combine(partials_gmem: Results, merges_gmem: Ref) -> None:

@@ -41,6 +41,7 @@ class Operands(NamedTuple):
     q: Ref  # [blocks, heads, queries, channels]; in a kernel that appends, the new key and value follow the queries
     key_scale: Ref | None  # [kv_heads, channels], of a conditioned cache
     page_table: Ref  # [blocks, max_pages]
+    tile_masks: Ref | None  # [blocks, tiles], of bundles
     block_plan: Ref
     partitions: Ref
     split_tiles: Ref | None
@@ -55,15 +56,21 @@ class Operands(NamedTuple):
 class Results(NamedTuple):
     """Normalised outputs and their base-2 log-sum-exps: final ones by query block, or partial ones by split."""
 
-    out: Ref  # [blocks or splits, heads, queries, channels]
+    out: Ref  # [blocks or splits, tokens, heads, queries of a token, channels]
     lse: Ref  # [blocks or splits, heads, columns]
 
     @classmethod
     def declare(cls, count: int, schedule: Schedule, dtype: DTypeLike) -> "Results":
+        tokens, queries = schedule.stored_tokens, schedule.stored_queries // schedule.stored_tokens
         return cls(
-            jax.ShapeDtypeStruct((count, schedule.heads, schedule.stored_queries, schedule.channels), dtype),
+            jax.ShapeDtypeStruct((count, tokens, schedule.heads, queries, schedule.channels), dtype),
             jax.ShapeDtypeStruct((count, schedule.heads, schedule.columns), jnp.float32),
         )
+
+    def by_token(self, out_smem: Ref, index: jax.Array, head: jax.Array) -> list[tuple[Ref, Ref]]:
+        """Each token's rows of a CTA's output, and where they go."""
+        _, tokens, _, queries, _ = self.out.shape
+        return [(out_smem.at[pl.ds(i * queries, queries)], self.out.at[index, i, head]) for i in range(tokens)]
 
 
 class Progress(NamedTuple):
@@ -145,7 +152,7 @@ class DecodeCTA(Occupancy):
         index, self.head = mosaic.block_indices(schedule.heads)
         self.partition = mosaic.load_record(Partition, gmem.partitions, index)
         kv_head = lax.div(self.head, schedule.heads // cache.kv_heads)
-        self.tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan)
+        self.tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan, gmem.tile_masks)
 
     @staticmethod
     def unsupported(format: CacheFormat) -> str | None:
@@ -287,7 +294,7 @@ class DecodeCTA(Occupancy):
             log_v_scale = jnp.where(keys.positions == NOWHERE, 0.0, jnp.log2(jnp.maximum(v_scale, MIN_SCALE)))
         if latent_smem is not None and split.latent_scale is not None:
             dots += terms.multiply(latent_smem, self.smem.latent_terms, self.cores) * split.latent_scale * v_scale
-        logits = self.with_positions(functools.partial(self.logits, dots, split, keys.bias), split.first.block, keys)
+        logits = self.with_positions(functools.partial(self.logits, dots, split, keys.bias), split, keys)
         return softmax.add(logits, log_v_scale, weighted_values, terms.unit(self.format.dtype))
 
     def logits(self, dots: jax.Array, split: Split, bias: jax.Array | None, key_positions: jax.Array) -> jax.Array:
@@ -299,11 +306,13 @@ class DecodeCTA(Occupancy):
     def describe_keys(self, split: Split, tile: Tile) -> Keys:
         return Keys(tile, self.tiles.positions(tile, self.scores_shape, 0), self.bias(split.first.block, tile))
 
-    def with_positions(self, function: Callable[[jax.Array], jax.Array], block: jax.Array, keys: Keys) -> jax.Array:
-        """Of the keys' positions. A tree puts a new token at its depth, or at NOWHERE for queries it is hidden from."""
+    def with_positions(self, function: Callable[[jax.Array], jax.Array], split: Split, keys: Keys) -> jax.Array:
+        """Logits from the keys' positions. A bundle or a tree hides keys from some queries, and a tree moves them."""
+        if keys.tile.readers is not None:
+            return jnp.where((split.positions & keys.tile.readers) == 0, -jnp.inf, function(keys.positions))
         if self.gmem.tree_positions is None:
             return function(keys.positions)
-        ref = self.own_slice(self.gmem.tree_positions, block)
+        ref = self.own_slice(self.gmem.tree_positions, split.first.block)
         first = jnp.minimum(keys.tile.first_slot - keys.tile.plan.tree_start, ref.shape[0] - 2 * TILE)
 
         def in_tree() -> jax.Array:

@@ -133,5 +133,6 @@ class HopperCTA(DecodeCTA):
         out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED).astype(out_smem.dtype)
         mosaic.store(out_smem.transpose((1, 0)), out)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(out_smem.at[pl.ds(0, self.schedule.queries)], results.out.at[index, self.head])
+        for source, target in results.by_token(out_smem, index, self.head):
+            plgpu.copy_smem_to_gmem(source, target)
         mosaic.store(results.lse.at[index, self.head], lse)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxattn.attention.blocks import QueryBlocks
+from jaxattn.attention.kernels.decode import bundles
 from jaxattn.attention.kernels.decode.combine import merge_splits
 from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands
 from jaxattn.attention.kernels.decode.stream_k import Schedule, plan
@@ -52,10 +53,33 @@ class DecodeKernel:
         """Whether `attend` takes a `writer`. One CTA must have all the queries of a KV head."""
         return append_kernel.fits(format) and not format.is_wide and group <= self.cta.max_queries(format.head_dim)
 
+    def bundle_size(self, rows: int, group: int, format: CacheFormat, options: Options) -> int:
+        """How many of these rows, of one token each, it takes as one block (bundles.py)."""
+        needs_positions = any(x is not None for x in (options.scoring.window, options.alibi_slopes, options.bias))
+        if rows < bundles.MIN_ROWS or needs_positions or options.batch_invariant:
+            return 1
+        if format.is_wide or format.page_size > TILE:
+            return 1
+        most = min(bundles.QUERIES, self.cta.max_queries(format.head_dim)) // group
+        return max((size for size in range(1, most + 1) if rows % size == 0), default=1)
+
     def attend(
         self, blocks: QueryBlocks, cache: KVCache, options: Options, dtype: DTypeLike, writer: Writer | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """The output and log-sum-exp of each block. A `writer` has the new token of each, which the cache lacks."""
+        count, width, q_heads, _ = blocks.q.shape
+        is_regular = width == 1 and blocks.is_used is None and blocks.tree_positions is None
+        size = self.bundle_size(count, q_heads // cache.kv_heads, cache.format, options) if is_regular else 1
+        if size == 1:
+            return self._attend(blocks, cache, options, dtype, writer)
+        # A row's one token sees all of the row, so the masks say everything.
+        options = dataclasses.replace(options, scoring=dataclasses.replace(options.scoring, is_causal=False))
+        results = self._attend(bundles.bundle(blocks, size, cache.page_size), cache, options, dtype, None)
+        return jax.tree.map(lambda x: x.reshape(count, 1, *x.shape[2:]), results)
+
+    def _attend(
+        self, blocks: QueryBlocks, cache: KVCache, options: Options, dtype: DTypeLike, writer: Writer | None
+    ) -> tuple[jax.Array, jax.Array]:
         (count, width, q_heads, _), format = blocks.q.shape, cache.format
         cta = self.wide_cta if self.wide_cta and format.is_wide else self.cta
         scoring, slopes = options.scoring, options.alibi_slopes
@@ -96,6 +120,7 @@ class DecodeKernel:
             q=q,
             key_scale=padded_key_scale(cache),
             page_table=blocks.page_table,
+            tile_masks=blocks.tile_masks,
             block_plan=block_plan,
             partitions=partitions,
             split_tiles=split_tiles,
@@ -108,5 +133,6 @@ class DecodeKernel:
         )
         final, partials = cta.launch(operands, cache, scoring, schedule, dtype, writer)
         out, lse = merge_splits(final, partials, merges, schedule)
-        out = out[:, :, : schedule.queries, : format.value_dim]
+        out = out.swapaxes(1, 2).reshape(count, schedule.heads, -1, schedule.channels)
+        out = out[:, :, : schedule.queries, : format.value_dim]  # `by_head` swaps back, and XLA drops both swaps.
         return by_head(out), by_head(lse[:, :, : schedule.queries, None])[..., 0] * math.log(2)

@@ -146,7 +146,8 @@ class MmaCTA(DecodeCTA):
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
         out_smem = self.smem.transpose_smem.at[:, : len(out)]
         mosaic.store(out_smem.transpose((1, 0)), plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED))
-        _copy(out_smem.at[pl.ds(0, self.schedule.queries)], results.out.at[index, self.head])
+        for source, target in results.by_token(out_smem, index, self.head):
+            _copy(source, target)
         mosaic.store(results.lse.at[index, self.head], lse)
 
     def copy_layout(self, gmem: Ref) -> Any:

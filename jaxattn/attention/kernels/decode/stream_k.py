@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
 
     format: CacheFormat
     columns: int
-    score_options: int  # how many of a window, a score modifier, ALiBi, a bias and a tree are on; each takes registers
+    score_options: int  # how many of a window, a score modifier, ALiBi, a bias, a tree and bundles are on
     appends: bool = False  # which takes about 20 more
 
     @property
@@ -84,6 +84,7 @@ class Schedule:
     queries: int  # of a CTA
     columns: int  # its queries, padded to the tensor cores' 8
     stored_queries: int  # one of those two
+    stored_tokens: int  # that its outputs are stored apart by, so that they need no transposing afterwards
     channels: int  # of an output
     fixed_splits: int | None  # under batch_invariant, the most that a block can have
     splits: int  # the most that there can be
@@ -97,7 +98,7 @@ class Schedule:
         ctas_per_head = pl.cdiv(group, kernel.max_queries(head_dim) // width)
         heads, queries = cache.kv_heads * ctas_per_head, width * pl.cdiv(group, ctas_per_head)
         columns = pl.align_to(queries, 8)
-        arrays = (options.alibi_slopes, blocks.bias, blocks.tree_positions)
+        arrays = (options.alibi_slopes, blocks.bias, blocks.tree_positions, blocks.tile_masks)
         score_options = options.scoring.has_modifier + sum(x is not None for x in (options.scoring.window, *arrays))
         footprint = Footprint(cache.format, columns, score_options, appends)
         ctas = kernel.ctas_per_multiprocessor(footprint) * card.multiprocessors()
@@ -111,6 +112,7 @@ class Schedule:
             queries=queries,
             columns=columns,
             stored_queries=columns if kernel.moves_whole_columns else queries,
+            stored_tokens=1 if kernel.moves_whole_columns else width,
             channels=value_channels(cache.format),
             fixed_splits=fixed_splits,
             splits=count * fixed_splits if fixed_splits else partitions + count,
@@ -162,7 +164,7 @@ class _Cuts(NamedTuple):
 def plan(blocks: QueryBlocks, scoring: Scoring, schedule: Schedule) -> Plan:
     tiles, skipped = count_tiles(blocks, scoring)
     if blocks.is_used is None:
-        tiles = jnp.where(blocks.positions[:, 0] == NOWHERE, 0, tiles)
+        tiles = jnp.where((blocks.positions == NOWHERE).all(axis=1), 0, tiles)
     if schedule.fixed_splits:
         cuts = _cut_between_splits(tiles, skipped + blocks.span.dropped // TILE, scoring, schedule)
     else:

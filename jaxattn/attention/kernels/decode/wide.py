@@ -161,7 +161,7 @@ class WideCTA(DecodeCTA):
 
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
         out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED).astype(results.out.dtype)
-        mosaic.store(results.out.at[index, self.head].transpose((1, 0)), out)
+        mosaic.store(results.out.at[index, 0, self.head].transpose((1, 0)), out)
         mosaic.store(results.lse.at[index, self.head], lse)
 
 
