@@ -155,6 +155,8 @@ def plan_writes(cache: KVCache, kv: NewKV, new: NewTokens) -> tuple[Writes, Bool
     if v_scale is not None:  # A scale that is not finite counts as a value that is not.
         v, v_scale = jnp.where(jnp.isfinite(v_scale), v, jnp.nan), jnp.nan_to_num(v_scale)
     k, v = move_nan_to_keys(cache.format, k, v)
+    if kv.v is not None:  # It is unchanged or zero, so its own type holds it, and takes less time to pass on.
+        v = v.astype(kv.v.dtype)
     return Writes(k, v, jnp.where(is_real, page, -1), offset, overflows, k_scale, v_scale), is_lost.reshape(new.shape)
 
 
@@ -169,7 +171,7 @@ def write(cache: KVCache, writes: Writes, batch_invariant: bool = False) -> KVCa
 @jax.named_scope("append")
 def write_with_xla(cache: KVCache, writes: Writes, batch_invariant: bool = False) -> KVCache:
     encode = functools.partial(encode_tokens, cache.format)
-    tokens = writes.k, writes.v, writes.k_scale, writes.v_scale
+    tokens = writes.k, writes.v.astype(jnp.float32), writes.k_scale, writes.v_scale
     # Only a Hadamard transform and 4-bit scales take sums, whose order XLA chooses by the shapes.
     encoded = _in_blocks(encode, tokens) if batch_invariant and cache.format.has_hadamard else encode(*tokens)
     cache = scatter_tokens(cache, writes.page, writes.offset, encoded)

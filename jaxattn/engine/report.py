@@ -46,7 +46,7 @@ class PendingReports:
     """All that a call reports, on its way to the host as one array, since each transfer has its cost."""
 
     words: Int[Array, " words"]
-    leaves: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(metadata={"static": True})
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = dataclasses.field(metadata={"static": True})  # shape, type
     structure: Any = dataclasses.field(metadata={"static": True})
 
     def written_over(self, spent: "PendingReports") -> "PendingReports":
@@ -55,9 +55,9 @@ class PendingReports:
 
     def wait(self) -> Report:
         words, start, arrays = np.array(self.words), 0, []
-        for leaf in self.leaves:
-            end = start + math.prod(leaf.shape)
-            arrays.append(words[start:end].view(leaf.dtype).reshape(leaf.shape))
+        for shape, dtype in self.leaves:
+            end = start + math.prod(shape)
+            arrays.append(words[start:end].view(dtype).reshape(shape))
             start = end
         report = self.structure.unflatten(arrays)
         return report._replace(**{name: getattr(report, name).tolist() for name in _BY_ROW})
@@ -75,4 +75,4 @@ def make_report(outputs: Any, rows: Rows, pools: Pools) -> PendingReports:
     )
     arrays, structure = jax.tree.flatten(report)
     words = jnp.concatenate([lax.bitcast_convert_type(x, jnp.int32).ravel() for x in arrays])
-    return PendingReports(words, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays), structure)
+    return PendingReports(words, tuple((x.shape, x.dtype) for x in arrays), structure)

@@ -113,7 +113,8 @@ class DecodeKernel:
             tree = jnp.pad(in_columns(blocks.tree_positions[:, :, None]), ((0, 0), (0, 0), (TILE, TILE), (0, 0)))
         q = pad_to(by_cta(pad_to(blocks.q, 3, query_channels(format))), 2, schedule.stored_queries)
         if writer:  # As one array, the queries, keys and values come from one fusion.
-            q = jnp.concatenate([q.astype(jnp.float32), *(pad_to(x, 2, q.shape[3])[:, :, None] for x in writer.kv)], 2)
+            kv = (pad_to(x, 2, q.shape[3])[:, :, None] for x in writer.kv)
+            q = jnp.concatenate([q, *kv], axis=2, dtype=jnp.float32)
             blocks = dataclasses.replace(blocks, span=blocks.span._replace(end=jnp.maximum(blocks.span.end - 1, 0)))
         block_plan, partitions, split_tiles, merges = plan(blocks, scoring, schedule)
         operands = Operands(

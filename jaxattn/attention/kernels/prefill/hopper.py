@@ -39,7 +39,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
     )
 
     def share_of(cta: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A CTA's block and first head. A prompt's last blocks see the most keys, so they start first."""
+        """A CTA's block and first head. The last blocks see the most keys, so they start first."""
         return blocks - 1 - lax.div(cta, ctas_per_block), lax.rem(cta, ctas_per_block) * cta_heads
 
     def prefetch_queries(gmem: Operands, cta: jax.Array) -> None:

@@ -35,6 +35,7 @@ class PrefillKernel:
         """
         scoring, format, channels = options.scoring, cache.format, query_channels(cache.format)
         q, column = q.reshape(-1, *q.shape[-2:]), jnp.arange(WIDTH)[None]
+        blocks, unsort = _shortest_first(blocks, scoring)
         bias = padded_bias(blocks, cache.page_size)
         operands = Operands(
             q=pad_to(q, 2, channels),
@@ -54,7 +55,15 @@ class PrefillKernel:
         )
         self.launch(operands, cache, scoring, results)
         filled, lse = map(jax.freeze, results)
-        return filled[..., : format.value_dim].reshape(out.shape), lse.mT * math.log(2)
+        return filled[..., : format.value_dim].reshape(out.shape), unsort(lse).mT * math.log(2)
+
+
+def _shortest_first(blocks: QueryBlocks, scoring: Scoring) -> tuple[QueryBlocks, Callable[[jax.Array], jax.Array]]:
+    """Ragged blocks in order, and the way back. Kernels start from the last, so no long one is left to run alone."""
+    if blocks.is_used is None:
+        return blocks, lambda x: x
+    order = jnp.argsort(count_tiles(blocks, scoring)[0])
+    return jax.tree.map(lambda x: x[order] if len(x) > 1 else x, blocks), lambda x: x[jnp.argsort(order)]
 
 
 def _block_plan(blocks: QueryBlocks, scoring: Scoring) -> jax.Array:

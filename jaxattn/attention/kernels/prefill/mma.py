@@ -59,7 +59,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
 
     def prefill_mma(gmem: Operands, kv_gmem: list[Ref], smem: Scratch) -> None:
         nth, part, head = mosaic.block_indices(WIDTH // rows, q_heads)
-        block = blocks - 1 - nth  # A prompt's last blocks see the most keys, so they start first.
+        block = blocks - 1 - nth  # The last blocks see the most keys, so they start first.
         kv_head = lax.div(head, q_heads // cache.kv_heads)
         tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan)
         plan = tiles.read_plan(block)
