@@ -81,6 +81,8 @@ HOPPER_ONLY = {
     "prefill, int4": {"q_len": 1024, "dtype": jnp.int4},
     "decode, latent": LATENT,
     "decode, latent, bf16": {"dtype": jnp.bfloat16, **LATENT},
+    "decode, latent, 128 heads": LATENT | {"heads": (128, 1)},
+    "decode, latent, 128 heads, bf16": LATENT | {"heads": (128, 1), "dtype": jnp.bfloat16},
 }
 
 
@@ -91,6 +93,10 @@ class Kernel:
     blocks: int  # the thread blocks that are launched
     ptx: str
     log: str  # ptxas's
+
+    @property
+    def threads(self):
+        return int(re.search(r"\.(?:req|max)ntid (\d+)", self.ptx)[1])
 
     @property
     def registers(self):

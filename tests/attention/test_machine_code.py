@@ -7,12 +7,14 @@ import pytest
 
 from tests.machine_code import CARDS, Kernel, compile_for
 
-REGISTERS_PER_MULTIPROCESSOR, WARPGROUP = 65536, 128
+REGISTERS_PER_MULTIPROCESSOR = 65536
 # The prefill kernel's producer spills a little by design. When ptxas serialised the consumers, 800 bytes were spilled.
 # Two thirds of the mma kernel's registers hold its accumulators, so it keeps some addresses on the stack.
 MAX_SPILLED_BYTES = {"prefill": 512, "prefill_mma": 256}
 # These take all 255 registers, and keep a few addresses on the stack. The loop over int8 tiles reloads two.
 MAX_SPILLED_BYTES_OF_CASE = {("decode", "decode, latent"): 96, ("decode", "decode, latent, bf16"): 16}
+# This one also keeps the signs of its Hadamard transform there, from one split to the next.
+MAX_SPILLED_BYTES_OF_CASE["decode", "decode, latent, 128 heads"] = 192
 
 
 def is_installed(package):
@@ -54,7 +56,7 @@ def test_spills_are_small(compilation):
 
 def test_all_of_a_decode_kernels_thread_blocks_fit_in_the_registers_at_once(card, compilation):
     def overflows(kernel):
-        threads = math.ceil(kernel.blocks / CARDS[card].multiprocessors) * WARPGROUP
+        threads = math.ceil(kernel.blocks / CARDS[card].multiprocessors) * kernel.threads
         allocated = math.ceil(kernel.registers / 8) * 8
         return kernel.name == "decode" and threads * allocated > REGISTERS_PER_MULTIPROCESSOR
 

@@ -1,12 +1,4 @@
-"""What the decode kernels share. A CTA (thread block) of one warpgroup reads one partition's tiles (stream_k.py).
-
-Keys lie on the tensor cores' 64 rows and the CTA's few queries on their columns, so a tile takes two products:
-
-    dots = K · Qᵀ   [keys, columns]          out += Vᵀ · weights   [channels, columns]
-
-Queries and weights pass through shared memory as terms (terms.py), and `out` stays in registers for a whole split.
-A subclass says how tiles reach shared memory, and which tensor-core instruction multiplies them.
-"""
+"""What the decode kernels share. A CTA (thread block) reads one partition's tiles (stream_k.py)."""
 
 import abc
 import functools
@@ -17,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxattn.attention.kernels import transpose
@@ -32,7 +25,7 @@ from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.device import mosaic
-from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
+from jaxattn.device.mosaic import PER_ROW, WGMMA, Ref, load, spread
 
 
 class Operands(NamedTuple):
@@ -84,7 +77,7 @@ class QueryPart(NamedTuple):
 
 
 class Split(NamedTuple):
-    """What all tiles of a split share. All but the first two describe its queries, and are `[TILE, columns]`."""
+    """What all tiles of a split share. All but the first two describe its queries, and have the scores' shape."""
 
     first: Cursor
     tiles_before: jax.Array  # in the partition
@@ -96,15 +89,18 @@ class Split(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """What scoring needs to know of a tile's keys. The arrays are `[TILE, columns]`."""
+    """What scoring needs to know of a tile's keys. The arrays have the scores' shape."""
 
     tile: Tile
     positions: jax.Array
     bias: jax.Array | None
 
 
-class DecodeCTA(Occupancy):
-    cores: ClassVar[terms.TensorCores]
+class PartitionCTA(Occupancy):
+    """Walks through a partition's splits, and scores their keys."""
+
+    warpgroups: ClassVar[int] = 1
+    key_axis: ClassVar[int] = 0  # of a tile's scores
 
     @classmethod
     def launch(
@@ -126,7 +122,9 @@ class DecodeCTA(Occupancy):
             cls(cache, scoring, schedule, gmem, writer.strips if writer else kv_gmem, smem, writer).run(final, partials)
 
         ctas, scratch = schedule.partitions * schedule.heads, cls.scratch(operands, cache.format, schedule, out_dtype)
-        kernel = mosaic.launch(decode, blocks=ctas, out_type=out_type, scratch_types=[scratch])
+        kernel = mosaic.launch(
+            decode, blocks=ctas, warpgroups=cls.warpgroups, out_type=out_type, scratch_types=[scratch]
+        )
         return kernel(operands, [] if writer else cache.strips())
 
     def __init__(
@@ -148,6 +146,116 @@ class DecodeCTA(Occupancy):
         self.tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan)
 
     @staticmethod
+    @abc.abstractmethod
+    def scratch(operands: Operands, format: CacheFormat, schedule: Schedule, out_dtype: DTypeLike) -> Any:
+        """Declares the shared memory."""
+
+    @abc.abstractmethod
+    def start_prefetch(self, first: Cursor) -> Any:
+        """Starts loading the partition's first tiles, and returns the first `Progress.prefetch`."""
+
+    @abc.abstractmethod
+    def attend(self, progress: Progress) -> tuple[jax.Array, jax.Array, Progress]:
+        """The next split's normalised output and log-sum-exp, and the state after it."""
+
+    @abc.abstractmethod
+    def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
+        """Stores what `attend` gave."""
+
+    def run(self, final: Results, partials: Results) -> None:
+        partition = self.partition
+        first = Cursor(partition.block, partition.nth)
+        prefetch = self.start_prefetch(first)
+
+        def process_and_write(progress: Progress) -> Progress:
+            out, lse, after = self.attend(progress)
+            plan = self.tiles.read_plan(progress.cursor.block)
+            lax.cond(
+                plan.splits == 1,
+                lambda: self.write(final, progress.cursor.block, out, lse, is_partial=False),
+                lambda: self.write(partials, progress.split, out, lse, is_partial=True),
+            )
+            return after
+
+        start = Progress(jnp.int32(0), partition.split, first, prefetch)
+        lax.while_loop(lambda progress: progress.tiles_done < partition.tiles, process_and_write, start)
+        if self.writer:
+            self.writer.report(mosaic.load_record(Place, self.gmem.places, jnp.int32(0)), lax.axis_index("block") == 0)
+
+    def measure_split(self, progress: Progress) -> tuple[jax.Array, jax.Array, Cursor]:
+        """How many tiles the next split has, how many its block has left, and the tile after the split."""
+        (block, first), done, total = progress.cursor, progress.tiles_done, self.partition.tiles
+        left_in_block = self.tiles.read_plan(block).tiles - first
+        fixed = self.gmem.split_tiles
+        count = jnp.minimum(left_in_block, total - done) if fixed is None else fixed[progress.split]
+        return count, left_in_block, self.tiles.advance(Cursor(block, first + count - 1))
+
+    def logits(self, dots: jax.Array, split: Split, bias: jax.Array | None, key_positions: jax.Array) -> jax.Array:
+        """In base 2."""
+        if not self.has_score_modifier:
+            return jnp.where(self.scoring.visible(split.positions, key_positions), dots, -jnp.inf)
+        return self.scoring.logits(dots, split.positions, key_positions, split.dot_offset, split.slope, bias) * LOG2_E
+
+    def describe_keys(self, split: Split, tile: Tile) -> Keys:
+        positions = self.tiles.positions(tile, self.scores_shape, self.key_axis)
+        return Keys(tile, positions, self.bias(split.first.block, tile))
+
+    def with_positions(self, function: Callable[[jax.Array], jax.Array], block: jax.Array, keys: Keys) -> jax.Array:
+        """Of the keys' positions. A tree puts a new token at its depth, or at NOWHERE for queries it is hidden from."""
+        if self.gmem.tree_positions is None:
+            return function(keys.positions)
+        ref = self.own_slice(self.gmem.tree_positions, block)
+        first = jnp.minimum(keys.tile.first_slot - keys.tile.plan.tree_start, ref.shape[0] - 2 * TILE)
+
+        def in_tree() -> jax.Array:
+            is_new = (mosaic.iota(self.scores_shape, self.key_axis) + first >= 0) & (keys.positions != NOWHERE)
+            positions = jnp.where(is_new, self.by_key(ref, first + TILE), keys.positions)
+            return lax.optimization_barrier(function(positions))  # or the compiler merges the branches' masks
+
+        return lax.cond(first > -TILE, in_tree, lambda: function(keys.positions))
+
+    def bias(self, block: jax.Array, tile: Tile) -> jax.Array | None:
+        if self.gmem.bias is None:
+            return None
+        ref = self.own_slice(self.gmem.bias, block)
+        return self.by_key(ref, jnp.minimum(tile.first_slot, ref.shape[0] - TILE))
+
+    def zero_unused_slots(self, tile: Tile, values_smem: list[Ref]) -> None:
+        """Such a slot of a 16-bit cache may hold NaN, which a weight of 0 would not remove. Few tiles have one."""
+
+        @pl.when(~self.tiles.is_whole(tile))
+        def zero() -> None:
+            is_used = spread(self.tiles.positions(tile, (TILE,), 0, PER_ROW), values_smem[0].shape, 0) != NOWHERE
+            for ref in values_smem:
+                ref[...] = jnp.where(is_used, plgpu.load(ref, layout=WGMMA), 0)
+            plgpu.commit_smem()
+
+    def by_key(self, ref: Ref, first: jax.Array) -> jax.Array:
+        """A tile of a `[keys, columns]` operand, laid out as the scores are."""
+        ref = ref.at[pl.ds(first, TILE)]
+        return mosaic.load_transposed(ref) if self.key_axis else load(ref, WGMMA)
+
+    def by_query(self, ref: Ref | None, block: jax.Array) -> Ref:
+        return None if ref is None else load(self.own_slice(ref, block).at[0], WGMMA.reduce(self.key_axis))
+
+    def own_slice(self, ref: Ref, block: jax.Array) -> Ref:
+        """This CTA's slice of an operand that may broadcast over blocks and heads."""
+        return ref.at[block if ref.shape[0] > 1 else 0, self.head if ref.shape[1] > 1 else 0]
+
+
+class DecodeCTA(PartitionCTA):
+    """One warpgroup, with keys on the tensor cores' 64 rows and its few queries on their columns:
+
+        dots = K · Qᵀ   [keys, columns]          out += Vᵀ · weights   [channels, columns]
+
+    Queries and weights pass through shared memory as terms (terms.py), and `out` stays in registers for a whole split.
+    A subclass says how tiles reach shared memory, and which tensor-core instruction multiplies them. Its `scratch` has
+    `q_terms`, `piece_terms` and any `latent_terms`.
+    """
+
+    cores: ClassVar[terms.TensorCores]
+
+    @staticmethod
     def unsupported(format: CacheFormat) -> str | None:
         """What in the heads' sizes keeps it from reading such a cache, if anything."""
         sizes = f"head_dim={format.head_dim}"
@@ -158,15 +266,6 @@ class DecodeCTA(Occupancy):
         if format.value_packing > 1 and (format.head_dim % 64 or format.value_dim not in (64, 128, 256)):
             return f"{sizes} in 4 bits (it takes 64, 128 and 256)"
         return None
-
-    @staticmethod
-    @abc.abstractmethod
-    def scratch(operands: Operands, format: CacheFormat, schedule: Schedule, out_dtype: DTypeLike) -> Any:
-        """Declares the shared memory, with `q_terms`, `piece_terms` and any `latent_terms`."""
-
-    @abc.abstractmethod
-    def start_prefetch(self, first: Cursor) -> Any:
-        """Starts loading the partition's first tiles, and returns the first `Progress.prefetch`."""
 
     def prefetch_q(self, block: jax.Array) -> None:
         """Starts loading the next split's queries, on a card that can."""
@@ -183,40 +282,17 @@ class DecodeCTA(Occupancy):
     def process_tile(self, split: Split, i: jax.Array, softmax: Softmax, prefetch: Any) -> tuple[Softmax, Any]:
         """Calls `add_tile` on the split's tile `i`, and starts loading a later tile."""
 
-    @abc.abstractmethod
-    def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
-        """Stores `out`, which is `[channels, columns]`, and `lse`."""
-
-    def run(self, final: Results, partials: Results) -> None:
-        partition = self.partition
-        first = Cursor(partition.block, partition.nth)
-        prefetch = self.start_prefetch(first)
-
-        def process_and_write(progress: Progress) -> Progress:
-            softmax, after = self.process_split(progress)
-            out, lse = softmax.result()
-            if self.format.has_hadamard_values:
-                matrix, piece_terms = self.hadamard_matrix(), self.smem.piece_terms
-                out = hadamard.transform(out, self.format.value_dim, matrix, piece_terms, self.cores)
-            plan = self.tiles.read_plan(progress.cursor.block)
-            lax.cond(
-                plan.splits == 1,
-                lambda: self.write(final, progress.cursor.block, out, lse, is_partial=False),
-                lambda: self.write(partials, progress.split, out, lse, is_partial=True),
-            )
-            return after
-
-        start = Progress(jnp.int32(0), partition.split, first, prefetch)
-        lax.while_loop(lambda progress: progress.tiles_done < partition.tiles, process_and_write, start)
-        if self.writer:
-            self.writer.report(mosaic.load_record(Place, self.gmem.places, jnp.int32(0)), lax.axis_index("block") == 0)
+    def attend(self, progress: Progress) -> tuple[jax.Array, jax.Array, Progress]:
+        softmax, after = self.process_split(progress)
+        out, lse = softmax.result()
+        if self.format.has_hadamard_values:
+            matrix, piece_terms = self.hadamard_matrix(), self.smem.piece_terms
+            out = hadamard.transform(out, self.format.value_dim, matrix, piece_terms, self.cores)
+        return out, lse, after
 
     def process_split(self, progress: Progress) -> tuple[Softmax, Progress]:
-        (block, first), done, total = progress.cursor, progress.tiles_done, self.partition.tiles
-        left_in_block = self.tiles.read_plan(block).tiles - first
-        fixed = self.gmem.split_tiles
-        count = jnp.minimum(left_in_block, total - done) if fixed is None else fixed[progress.split]
-        after = self.tiles.advance(Cursor(block, first + count - 1))
+        block, done, total = progress.cursor.block, progress.tiles_done, self.partition.tiles
+        count, left_in_block, after = self.measure_split(progress)
         by_query = [self.by_query(x, block) for x in (self.gmem.positions, self.gmem.dot_offset, self.gmem.slopes)]
         positions, dot_offset, slope = jax.tree.map(lambda x: spread(x, self.scores_shape, 1), by_query)
         key_scales = [self.load_key_scale(part) for part in self.query_parts()]  # while the queries are on their way
@@ -289,39 +365,3 @@ class DecodeCTA(Occupancy):
             dots += terms.multiply(latent_smem, self.smem.latent_terms, self.cores) * split.latent_scale * v_scale
         logits = self.with_positions(functools.partial(self.logits, dots, split, keys.bias), split.first.block, keys)
         return softmax.add(logits, log_v_scale, weighted_values, terms.unit(self.format.dtype))
-
-    def logits(self, dots: jax.Array, split: Split, bias: jax.Array | None, key_positions: jax.Array) -> jax.Array:
-        """In base 2."""
-        if not self.has_score_modifier:
-            return jnp.where(self.scoring.visible(split.positions, key_positions), dots, -jnp.inf)
-        return self.scoring.logits(dots, split.positions, key_positions, split.dot_offset, split.slope, bias) * LOG2_E
-
-    def describe_keys(self, split: Split, tile: Tile) -> Keys:
-        return Keys(tile, self.tiles.positions(tile, self.scores_shape, 0), self.bias(split.first.block, tile))
-
-    def with_positions(self, function: Callable[[jax.Array], jax.Array], block: jax.Array, keys: Keys) -> jax.Array:
-        """Of the keys' positions. A tree puts a new token at its depth, or at NOWHERE for queries it is hidden from."""
-        if self.gmem.tree_positions is None:
-            return function(keys.positions)
-        ref = self.own_slice(self.gmem.tree_positions, block)
-        first = jnp.minimum(keys.tile.first_slot - keys.tile.plan.tree_start, ref.shape[0] - 2 * TILE)
-
-        def in_tree() -> jax.Array:
-            is_new = (mosaic.iota(self.scores_shape, 0) + first >= 0) & (keys.positions != NOWHERE)
-            positions = jnp.where(is_new, load(ref.at[pl.ds(first + TILE, TILE)], WGMMA), keys.positions)
-            return lax.optimization_barrier(function(positions))  # or the compiler merges the branches' masks
-
-        return lax.cond(first > -TILE, in_tree, lambda: function(keys.positions))
-
-    def bias(self, block: jax.Array, tile: Tile) -> jax.Array | None:
-        if self.gmem.bias is None:
-            return None
-        ref = self.own_slice(self.gmem.bias, block)
-        return load(ref.at[pl.ds(jnp.minimum(tile.first_slot, ref.shape[0] - TILE), TILE)], WGMMA)
-
-    def by_query(self, ref: Ref | None, block: jax.Array) -> Ref:
-        return None if ref is None else load(self.own_slice(ref, block).at[0], PER_COLUMN)
-
-    def own_slice(self, ref: Ref, block: jax.Array) -> Ref:
-        """This CTA's slice of an operand that may broadcast over blocks and heads."""
-        return ref.at[block if ref.shape[0] > 1 else 0, self.head if ref.shape[1] > 1 else 0]

@@ -1,4 +1,4 @@
-"""Lays query blocks out for either decode kernel, launches it, and lays its results back."""
+"""Lays query blocks out for a decode kernel, launches it, and lays its results back."""
 
 import dataclasses
 import math
@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.decode.combine import merge_splits
-from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands
+from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands, PartitionCTA
+from jaxattn.attention.kernels.decode.latent import LatentCTA
 from jaxattn.attention.kernels.decode.stream_k import Schedule, plan
 from jaxattn.attention.kernels.padding import pad_to, padded_bias, padded_key_scale, query_channels
 from jaxattn.attention.options import Options
@@ -26,6 +27,7 @@ class DecodeKernel:
 
     cta: type[DecodeCTA]
     wide_cta: type[DecodeCTA] | None = None  # for latent caches, and heads over 256 channels
+    latent_cta: type[LatentCTA] | None = None  # for many queries over a latent cache
 
     def unsupported(self, format: CacheFormat) -> str | None:
         """Why the kernel cannot read such a cache, if it cannot."""
@@ -52,12 +54,20 @@ class DecodeKernel:
         """Whether `attend` takes a `writer`. One CTA must have all the queries of a KV head."""
         return append_kernel.fits(format) and not format.is_wide and group <= self.cta.max_queries(format.head_dim)
 
+    def _choose_cta(self, q: jax.Array, cache: KVCache, options: Options) -> type[PartitionCTA]:
+        _, width, q_heads, _ = q.shape
+        # Under batch_invariant a token must meet the same kernel in a block of any width.
+        queries = q_heads // cache.kv_heads * (1 if options.batch_invariant else width)
+        if self.latent_cta and self.latent_cta.suits(cache.format, queries, q.dtype):
+            return self.latent_cta
+        return self.wide_cta if self.wide_cta and cache.format.is_wide else self.cta
+
     def attend(
         self, blocks: QueryBlocks, cache: KVCache, options: Options, dtype: DTypeLike, writer: Writer | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """The output and log-sum-exp of each block. A `writer` has the new token of each, which the cache lacks."""
         (count, width, q_heads, _), format = blocks.q.shape, cache.format
-        cta = self.wide_cta if self.wide_cta and format.is_wide else self.cta
+        cta = self._choose_cta(blocks.q, cache, options)
         scoring, slopes = options.scoring, options.alibi_slopes
         schedule = Schedule.choose(blocks, cache, options, cta, appends=writer is not None)
         group, padded_group = q_heads // cache.kv_heads, schedule.heads // cache.kv_heads * schedule.queries // width

@@ -58,6 +58,7 @@ class Occupancy(abc.ABC):
     """What the schedule must know of a kernel."""
 
     moves_whole_columns: ClassVar[bool] = False  # whether its queries and outputs in global memory need the padding too
+    column_multiple: ClassVar[int] = 8  # of the queries that the tensor cores take
 
     @staticmethod
     @abc.abstractmethod
@@ -82,7 +83,7 @@ class Schedule:
     partitions: int
     heads: int  # CTAs of a partition: one for each KV head, or several if a head's group is too large for one
     queries: int  # of a CTA
-    columns: int  # its queries, padded to the tensor cores' 8
+    columns: int  # its queries, padded for the tensor cores
     stored_queries: int  # one of those two
     channels: int  # of an output
     fixed_splits: int | None  # under batch_invariant, the most that a block can have
@@ -96,7 +97,7 @@ class Schedule:
         group = q_heads // cache.kv_heads
         ctas_per_head = pl.cdiv(group, kernel.max_queries(head_dim) // width)
         heads, queries = cache.kv_heads * ctas_per_head, width * pl.cdiv(group, ctas_per_head)
-        columns = pl.align_to(queries, 8)
+        columns = pl.align_to(queries, kernel.column_multiple)
         arrays = (options.alibi_slopes, blocks.bias, blocks.tree_positions)
         score_options = options.scoring.has_modifier + sum(x is not None for x in (options.scoring.window, *arrays))
         footprint = Footprint(cache.format, columns, score_options, appends)

@@ -16,7 +16,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -32,10 +31,9 @@ from jaxattn.attention.kernels.inline import BYTE_OPERAND
 from jaxattn.attention.kernels.padding import key_channels
 from jaxattn.attention.kernels.tiles import Cursor, Tile
 from jaxattn.attention.kernels.tma import TilePipeline
-from jaxattn.attention.scoring import NOWHERE
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.device import mosaic
-from jaxattn.device.mosaic import PER_ROW, WGMMA, Ref
+from jaxattn.device.mosaic import Ref
 
 MAX_HEAD_DIM = 576
 BLOCK = 128  # channels of the values that one product takes
@@ -148,15 +146,7 @@ class WideCTA(DecodeCTA):
         refs = [v_smem.at[:, pl.ds(start, BLOCK)] for start in range(0, format.value_dim, BLOCK)]
         if format.is_quantized:
             return (transpose.load(ref, BYTE_OPERAND) for ref in refs)
-
-        # An unused slot may hold NaN, which a weight of 0 would not remove. Few tiles have one.
-        @pl.when(~self.tiles.is_whole(tile))
-        def zero_unused_slots() -> None:
-            is_used = mosaic.spread(self.tiles.positions(tile, (TILE,), 0, PER_ROW), refs[0].shape, 0) != NOWHERE
-            for ref in refs:
-                ref[...] = jnp.where(is_used, plgpu.load(ref, layout=WGMMA), 0)
-            plgpu.commit_smem()
-
+        self.zero_unused_slots(tile, refs)
         return [ref.transpose((1, 0)) for ref in refs]
 
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
