@@ -11,10 +11,13 @@ REGISTERS_PER_MULTIPROCESSOR = 65536
 # The prefill kernel's producer spills a little by design. When ptxas serialised the consumers, 800 bytes were spilled.
 # Two thirds of the mma kernel's registers hold its accumulators, so it keeps some addresses on the stack.
 MAX_SPILLED_BYTES = {"prefill": 512, "prefill_mma": 256}
-# These take all 255 registers, and keep a few addresses on the stack. The loop over int8 tiles reloads two.
-MAX_SPILLED_BYTES_OF_CASE = {("decode", "decode, latent"): 96, ("decode", "decode, latent, bf16"): 16}
-# This one also keeps the signs of its Hadamard transform there, from one split to the next.
-MAX_SPILLED_BYTES_OF_CASE["decode", "decode, latent, 128 heads"] = 192
+# These take all 255 registers, and keep a few addresses on the stack. The loops over int8 tiles reload two.
+MAX_SPILLED_BYTES_OF_CASE = {
+    ("decode", "decode, latent"): 96,
+    ("decode", "decode, latent, bf16"): 16,
+    ("decode", "decode, latent, 128 heads"): 160,  # with the signs of its Hadamard transform
+    ("decode", "decode, latent, 128 heads, bf16"): 16,
+}
 
 
 def is_installed(package):

@@ -37,6 +37,13 @@ def test_decode(mosaic, case):
 
 
 @pytest.mark.parametrize("case", EITHER)
+def test_whole_tiles_are_masked_for_padding_later_tokens_and_missing_pages(mosaic, case):
+    problem = Problem.random([129, 130, 200], [4, 2, 4], q_len=4, **case | {"heads": (16, 1)})
+    problem.page_table[2, 1] = -1
+    problem.check(mosaic)
+
+
+@pytest.mark.parametrize("case", EITHER)
 def test_a_tree_of_drafts_with_every_option(mosaic, case):
     rng = np.random.default_rng(0)
     per_head = {name: rng.uniform(0, 0.2, 16).astype(np.float32) for name in ("sink_logits", "alibi_slopes")}

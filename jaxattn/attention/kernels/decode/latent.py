@@ -208,24 +208,36 @@ class LatentCTA(PartitionCTA):
         """Leaves the tile's weights in shared memory, with the factors that rescale the output to match them."""
         smem, shape = self.smem, self.scores_shape
         pairs = [(q, k.transpose((1, 0))) for q, k in zip(smem.q, keys, strict=True)]
-        described = self.describe_keys(split, tile)
+        is_unmasked = self.is_unmasked(split.first.block, tile)
         if self.format.is_quantized:
             rotary, latent = (_products(pair) for pair in pairs)
             scales = self.tiles.load_scales(smem.pipeline.scales_smem.at[stage], PER_COLUMN)
             k_scale, v_scale = (spread(x, shape, 1) for x in scales)
-            dots = rotary * k_scale + latent * v_scale
+            dots = (rotary * k_scale + latent * v_scale) * split.q_scale
         else:
-            dots = _products(*pairs)
-        score = functools.partial(self.logits, dots * split.q_scale, split, described.bias)
-        log_weights = logits = self.with_positions(score, split.first.block, described)
-        if self.format.is_quantized:  # A key's weight is its probability times its value's scale.
-            log_weights += jnp.where(described.positions == NOWHERE, 0.0, jnp.log2(jnp.maximum(v_scale, MIN_SCALE)))
+            dots = _products(*pairs) * split.q_scale
+        log_weights = logits = lax.cond(is_unmasked, lambda: dots, lambda: self.score(split, tile, dots))
+        if self.format.is_quantized:
+            # A key's weight is its probability times its value's scale. An unused slot's scale may be NaN.
+            log_weights += jnp.log2(jnp.where(v_scale < jnp.inf, jnp.maximum(v_scale, MIN_SCALE), 1.0))
         new_max = jnp.maximum(sums.running_max, log_weights.max(axis=1) - LOG2_MAX_WEIGHT)
         weights, probabilities = (jnp.exp2(x - spread(new_max, shape, 0)) for x in (log_weights, logits))
         rescale = jnp.exp2(sums.running_max - new_max)
         smem.weights[...] = weights.astype(smem.weights.dtype)
         mosaic.store(smem.factors, rescale)
         return Sums(new_max, sums.running_sum * rescale + rows.partial_sums(probabilities))
+
+    def is_unmasked(self, block: jax.Array, tile: Tile) -> jax.Array | bool:
+        """Whether the tile's scaled dots are its logits, as in nearly every tile of a long row."""
+        if self.has_score_modifier or self.scoring.sliding_window or self.gmem.tree_positions is not None:
+            return False
+        positions = self.own_slice(self.gmem.positions, block)
+        earliest = jnp.minimum(positions[0, 0], positions[0, self.schedule.queries - 1])  # NOWHERE, if any is padding
+        return self.tiles.is_whole(tile) & (tile.first_slot + TILE <= earliest)
+
+    def score(self, split: Split, tile: Tile, dots: jax.Array) -> jax.Array:
+        keys = self.describe_keys(split, tile)
+        return self.with_positions(functools.partial(self.logits, dots, split, keys.bias), split.first.block, keys)
 
     def normalize(self, out: jax.Array, sums: Sums) -> tuple[jax.Array, jax.Array]:
         """The warpgroup's half of the result, and the log-sum-exp, which only the first has."""
