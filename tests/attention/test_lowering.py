@@ -69,6 +69,13 @@ def test_append_decode_and_combine_lower(case):
     assert lowered_layers(**case).count("@mosaic_gpu_v2") == 3
 
 
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.float8_e4m3fn])
+def test_many_queries_over_a_latent_cache_lower(dtype):
+    sizes = {"head_dim": 576, "value_dim": 512, "latent": True, "heads": (32, 1), "page_size": 16, "q_len": 8}
+    options = EVERY_OPTION | {"batch_invariant": False}
+    assert lowered_layers(dtype=dtype, **sizes, **options).count("@mosaic_gpu_v2") == 3
+
+
 @pytest.mark.parametrize("head_dim", [80, 96])
 def test_odd_head_sizes_append_with_xla_and_attend_on_the_kernel(head_dim):
     assert lowered_layers(head_dim=head_dim).count("@mosaic_gpu_v2") == 2
