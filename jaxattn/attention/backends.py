@@ -36,7 +36,7 @@ class Decode(Protocol):
     def unsupported(self, format: CacheFormat) -> str | None:
         """What keeps it from reading this format, if anything."""
 
-    def max_width(self, group: int, head_dim: int) -> int:
+    def max_width(self, group: int, format: CacheFormat) -> int:
         """The most query tokens that a block may have."""
 
     def attend(

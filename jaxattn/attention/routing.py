@@ -109,9 +109,9 @@ class Pass:
         return Attended.of(blocks, unblock, *self.backend.decode.attend(blocks, self.cache, self.options, self.dtype))
 
     def _decode_width(self, sizes: range) -> int:
-        *shape, q_heads, head_dim = self.q.shape
+        *shape, q_heads, _ = self.q.shape
         group = q_heads // self.cache.kv_heads
-        most = self.backend.decode.max_width(group, head_dim)
+        most = self.backend.decode.max_width(group, self.cache.format)
         if self.options.batch_invariant and self.backend.sums_vary_with_width:
             return INVARIANT_WIDTH
         if sizes in (ONE, SEVERAL):

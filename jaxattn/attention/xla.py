@@ -23,7 +23,7 @@ def unsupported(format: CacheFormat) -> str | None:
     return None
 
 
-def max_width(group: int, head_dim: int) -> int:
+def max_width(group: int, format: CacheFormat) -> int:
     """The most query tokens of a block, which share one read of their row's pages."""
     return 128
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxattn.attention.kernels.decode.cta import Results
+from jaxattn.attention.kernels.decode.partition import Results
 from jaxattn.attention.kernels.decode.stream_k import Merge, Schedule
 from jaxattn.attention.kernels.softmax import LOWEST, reciprocal_or_zero
 from jaxattn.device import mosaic

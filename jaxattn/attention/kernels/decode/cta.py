@@ -1,85 +1,31 @@
-"""What the decode kernels share. A CTA (thread block) of one warpgroup reads one partition's tiles (stream_k.py).
-
-Keys lie on the tensor cores' 64 rows and the CTA's few queries on their columns, so a tile takes two products:
+"""A CTA of one warpgroup, with keys on the tensor cores' 64 rows and its few queries on their columns:
 
     dots = K · Qᵀ   [keys, columns]          out += Vᵀ · weights   [channels, columns]
 
 Queries and weights pass through shared memory as terms (terms.py), and `out` stays in registers for a whole split.
-A subclass says how tiles reach shared memory, and which tensor-core instruction multiplies them.
 """
 
 import abc
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 
 from jaxattn.attention.kernels import transpose
 from jaxattn.attention.kernels.decode import hadamard, terms
 from jaxattn.attention.kernels.decode.new_token import NewToken
+from jaxattn.attention.kernels.decode.partition import Keys, PartitionCTA, Progress, Split
 from jaxattn.attention.kernels.decode.softmax import Softmax, WeightedValues
-from jaxattn.attention.kernels.decode.stream_k import Occupancy, Partition, Schedule
 from jaxattn.attention.kernels.softmax import LOG2_E
-from jaxattn.attention.kernels.tiles import Cursor, Tile, TileMap
-from jaxattn.attention.scoring import NOWHERE, Scoring
-from jaxattn.cache.append_kernel import Place, Token, Writer
-from jaxattn.cache.format import TILE, CacheFormat
-from jaxattn.cache.kv_cache import KVCache
+from jaxattn.attention.scoring import NOWHERE
+from jaxattn.cache.append_kernel import Place, Token
+from jaxattn.cache.format import CacheFormat
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.device import mosaic
-from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
-
-
-class Operands(NamedTuple):
-    """The kernel's inputs. Among the last five, a `blocks` or `heads` axis may have size 1."""
-
-    q: Ref  # [blocks, heads, queries, channels]; in a kernel that appends, the new key and value follow the queries
-    key_scale: Ref | None  # [kv_heads, channels], of a conditioned cache
-    page_table: Ref  # [blocks, max_pages]
-    tile_masks: Ref | None  # [blocks, tiles], of bundles
-    block_plan: Ref
-    partitions: Ref
-    split_tiles: Ref | None
-    places: Ref | None  # of each block's new token, in a kernel that appends
-    positions: Ref  # [blocks, heads, 1, columns]
-    slopes: Ref | None  # [blocks, heads, 1, columns]
-    dot_offset: Ref | None  # [blocks, heads, 1, columns]
-    bias: Ref | None  # [blocks, heads, keys, columns]
-    tree_positions: Ref | None  # [blocks, heads, TILE + q_len + TILE, columns]
-
-
-class Results(NamedTuple):
-    """Normalised outputs and their base-2 log-sum-exps: final ones by query block, or partial ones by split."""
-
-    out: Ref  # [blocks or splits, tokens, heads, queries of a token, channels]
-    lse: Ref  # [blocks or splits, heads, columns]
-
-    @classmethod
-    def declare(cls, count: int, schedule: Schedule, dtype: DTypeLike) -> "Results":
-        tokens, queries = schedule.stored_tokens, schedule.stored_queries // schedule.stored_tokens
-        return cls(
-            jax.ShapeDtypeStruct((count, tokens, schedule.heads, queries, schedule.channels), dtype),
-            jax.ShapeDtypeStruct((count, schedule.heads, schedule.columns), jnp.float32),
-        )
-
-    def by_token(self, out_smem: Ref, index: jax.Array, head: jax.Array) -> list[tuple[Ref, Ref]]:
-        """Each token's rows of a CTA's output, and where they go."""
-        _, tokens, _, queries, _ = self.out.shape
-        return [(out_smem.at[pl.ds(i * queries, queries)], self.out.at[index, i, head]) for i in range(tokens)]
-
-
-class Progress(NamedTuple):
-    """A CTA's state between splits."""
-
-    tiles_done: jax.Array
-    split: jax.Array
-    cursor: Cursor
-    prefetch: Any  # the subclass's record of the tiles that it has asked for
+from jaxattn.device.mosaic import PER_ROW, Ref, load, spread
 
 
 class QueryPart(NamedTuple):
@@ -90,69 +36,13 @@ class QueryPart(NamedTuple):
     terms_smem: Ref
 
 
-class Split(NamedTuple):
-    """What all tiles of a split share. All but the first two describe its queries, and are `[TILE, columns]`."""
+class DecodeCTA(PartitionCTA):
+    """A subclass says how tiles reach shared memory, and which tensor-core instruction multiplies them.
 
-    first: Cursor
-    tiles_before: jax.Array  # in the partition
-    positions: jax.Array
-    dot_offset: jax.Array | None
-    slope: jax.Array | None
-    q_scale: jax.Array
-    latent_scale: jax.Array | None = None  # of a query's channels that meet a latent cache's value
+    Its `scratch` has `q_terms`, `piece_terms` and any `latent_terms`.
+    """
 
-
-class Keys(NamedTuple):
-    """What scoring needs to know of a tile's keys. The arrays are `[TILE, columns]`."""
-
-    tile: Tile
-    positions: jax.Array
-    bias: jax.Array | None
-
-
-class DecodeCTA(Occupancy):
     cores: ClassVar[terms.TensorCores]
-
-    @classmethod
-    def launch(
-        cls,
-        operands: Operands,
-        cache: KVCache,
-        scoring: Scoring,
-        schedule: Schedule,
-        out_dtype: DTypeLike,
-        writer: Writer | None,
-    ) -> tuple[Results, Results]:
-        """The final results of the query blocks that have one split, and the partial results of the others."""
-        out_type = (
-            Results.declare(schedule.blocks, schedule, out_dtype),
-            Results.declare(schedule.splits, schedule, jnp.float32),
-        )
-
-        def decode(gmem: Operands, kv_gmem: list[Ref], final: Results, partials: Results, smem: Any) -> None:
-            cls(cache, scoring, schedule, gmem, writer.strips if writer else kv_gmem, smem, writer).run(final, partials)
-
-        ctas, scratch = schedule.partitions * schedule.heads, cls.scratch(operands, cache.format, schedule, out_dtype)
-        kernel = mosaic.launch(decode, blocks=ctas, out_type=out_type, scratch_types=[scratch])
-        return kernel(operands, [] if writer else cache.strips())
-
-    def __init__(
-        self,
-        cache: KVCache,
-        scoring: Scoring,
-        schedule: Schedule,
-        gmem: Operands,
-        kv_gmem: list[Ref],
-        smem: Any,
-        writer: Writer | None,
-    ) -> None:
-        self.format, self.scoring, self.schedule, self.gmem, self.smem = cache.format, scoring, schedule, gmem, smem
-        self.writer, self.scores_shape = writer, (TILE, schedule.columns)
-        self.has_score_modifier = scoring.has_score_modifier(gmem.slopes, gmem.bias)
-        index, self.head = mosaic.block_indices(schedule.heads)
-        self.partition = mosaic.load_record(Partition, gmem.partitions, index)
-        kv_head = lax.div(self.head, schedule.heads // cache.kv_heads)
-        self.tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan, gmem.tile_masks)
 
     @staticmethod
     def unsupported(format: CacheFormat) -> str | None:
@@ -165,15 +55,6 @@ class DecodeCTA(Occupancy):
         if format.value_packing > 1 and (format.head_dim % 64 or format.value_dim not in (64, 128, 256)):
             return f"{sizes} in 4 bits (it takes 64, 128 and 256)"
         return None
-
-    @staticmethod
-    @abc.abstractmethod
-    def scratch(operands: Operands, format: CacheFormat, schedule: Schedule, out_dtype: DTypeLike) -> Any:
-        """Declares the shared memory, with `q_terms`, `piece_terms` and any `latent_terms`."""
-
-    @abc.abstractmethod
-    def start_prefetch(self, first: Cursor) -> Any:
-        """Starts loading the partition's first tiles, and returns the first `Progress.prefetch`."""
 
     def prefetch_q(self, block: jax.Array) -> None:
         """Starts loading the next split's queries, on a card that can."""
@@ -190,40 +71,17 @@ class DecodeCTA(Occupancy):
     def process_tile(self, split: Split, i: jax.Array, softmax: Softmax, prefetch: Any) -> tuple[Softmax, Any]:
         """Calls `add_tile` on the split's tile `i`, and starts loading a later tile."""
 
-    @abc.abstractmethod
-    def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
-        """Stores `out`, which is `[channels, columns]`, and `lse`."""
-
-    def run(self, final: Results, partials: Results) -> None:
-        partition = self.partition
-        first = Cursor(partition.block, partition.nth)
-        prefetch = self.start_prefetch(first)
-
-        def process_and_write(progress: Progress) -> Progress:
-            softmax, after = self.process_split(progress)
-            out, lse = softmax.result()
-            if self.format.has_hadamard_values:
-                matrix, piece_terms = self.hadamard_matrix(), self.smem.piece_terms
-                out = hadamard.transform(out, self.format.value_dim, matrix, piece_terms, self.cores)
-            plan = self.tiles.read_plan(progress.cursor.block)
-            lax.cond(
-                plan.splits == 1,
-                lambda: self.write(final, progress.cursor.block, out, lse, is_partial=False),
-                lambda: self.write(partials, progress.split, out, lse, is_partial=True),
-            )
-            return after
-
-        start = Progress(jnp.int32(0), partition.split, first, prefetch)
-        lax.while_loop(lambda progress: progress.tiles_done < partition.tiles, process_and_write, start)
-        if self.writer:
-            self.writer.report(mosaic.load_record(Place, self.gmem.places, jnp.int32(0)), lax.axis_index("block") == 0)
+    def attend(self, progress: Progress) -> tuple[jax.Array, jax.Array, Progress]:
+        softmax, after = self.process_split(progress)
+        out, lse = softmax.result()
+        if self.format.has_hadamard_values:
+            matrix, piece_terms = self.hadamard_matrix(), self.smem.piece_terms
+            out = hadamard.transform(out, self.format.value_dim, matrix, piece_terms, self.cores)
+        return out, lse, after
 
     def process_split(self, progress: Progress) -> tuple[Softmax, Progress]:
-        (block, first), done, total = progress.cursor, progress.tiles_done, self.partition.tiles
-        left_in_block = self.tiles.read_plan(block).tiles - first
-        fixed = self.gmem.split_tiles
-        count = jnp.minimum(left_in_block, total - done) if fixed is None else fixed[progress.split]
-        after = self.tiles.advance(Cursor(block, first + count - 1))
+        block, done, total = progress.cursor.block, progress.tiles_done, self.partition.tiles
+        count, left_in_block, after = self.measure_split(progress)
         by_query = [self.by_query(x, block) for x in (self.gmem.positions, self.gmem.dot_offset, self.gmem.slopes)]
         positions, dot_offset, slope = jax.tree.map(lambda x: spread(x, self.scores_shape, 1), by_query)
         key_scales = [self.load_key_scale(part) for part in self.query_parts()]  # while the queries are on their way
@@ -296,41 +154,3 @@ class DecodeCTA(Occupancy):
             dots += terms.multiply(latent_smem, self.smem.latent_terms, self.cores) * split.latent_scale * v_scale
         logits = self.with_positions(functools.partial(self.logits, dots, split, keys.bias), split, keys)
         return softmax.add(logits, log_v_scale, weighted_values, terms.unit(self.format.dtype))
-
-    def logits(self, dots: jax.Array, split: Split, bias: jax.Array | None, key_positions: jax.Array) -> jax.Array:
-        """In base 2."""
-        if not self.has_score_modifier:
-            return jnp.where(self.scoring.visible(split.positions, key_positions), dots, -jnp.inf)
-        return self.scoring.logits(dots, split.positions, key_positions, split.dot_offset, split.slope, bias) * LOG2_E
-
-    def describe_keys(self, split: Split, tile: Tile) -> Keys:
-        return Keys(tile, self.tiles.positions(tile, self.scores_shape, 0), self.bias(split.first.block, tile))
-
-    def with_positions(self, function: Callable[[jax.Array], jax.Array], split: Split, keys: Keys) -> jax.Array:
-        """Logits from the keys' positions. A bundle or a tree hides keys from some queries, and a tree moves them."""
-        if keys.tile.readers is not None:
-            return jnp.where((split.positions & keys.tile.readers) == 0, -jnp.inf, function(keys.positions))
-        if self.gmem.tree_positions is None:
-            return function(keys.positions)
-        ref = self.own_slice(self.gmem.tree_positions, split.first.block)
-        first = jnp.minimum(keys.tile.first_slot - keys.tile.plan.tree_start, ref.shape[0] - 2 * TILE)
-
-        def in_tree() -> jax.Array:
-            is_new = (mosaic.iota(self.scores_shape, 0) + first >= 0) & (keys.positions != NOWHERE)
-            positions = jnp.where(is_new, load(ref.at[pl.ds(first + TILE, TILE)], WGMMA), keys.positions)
-            return lax.optimization_barrier(function(positions))  # or the compiler merges the branches' masks
-
-        return lax.cond(first > -TILE, in_tree, lambda: function(keys.positions))
-
-    def bias(self, block: jax.Array, tile: Tile) -> jax.Array | None:
-        if self.gmem.bias is None:
-            return None
-        ref = self.own_slice(self.gmem.bias, block)
-        return load(ref.at[pl.ds(jnp.minimum(tile.first_slot, ref.shape[0] - TILE), TILE)], WGMMA)
-
-    def by_query(self, ref: Ref | None, block: jax.Array) -> Ref:
-        return None if ref is None else load(self.own_slice(ref, block).at[0], PER_COLUMN)
-
-    def own_slice(self, ref: Ref, block: jax.Array) -> Ref:
-        """This CTA's slice of an operand that may broadcast over blocks and heads."""
-        return ref.at[block if ref.shape[0] > 1 else 0, self.head if ref.shape[1] > 1 else 0]

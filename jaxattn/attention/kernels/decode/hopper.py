@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 
 from jaxattn.attention.kernels import unpack
 from jaxattn.attention.kernels.decode import hadamard, terms
-from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands, Results, Split
+from jaxattn.attention.kernels.decode.cta import DecodeCTA
+from jaxattn.attention.kernels.decode.partition import Operands, Results, Split
 from jaxattn.attention.kernels.decode.softmax import Softmax
 from jaxattn.attention.kernels.decode.stream_k import Footprint, Schedule
 from jaxattn.attention.kernels.inline import BYTE_OPERAND

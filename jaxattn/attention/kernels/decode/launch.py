@@ -1,4 +1,4 @@
-"""Lays query blocks out for either decode kernel, launches it, and lays its results back."""
+"""Lays query blocks out for a decode kernel, launches it, and lays its results back."""
 
 import dataclasses
 import math
@@ -10,7 +10,9 @@ from jax.typing import DTypeLike
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.decode import bundles
 from jaxattn.attention.kernels.decode.combine import merge_splits
-from jaxattn.attention.kernels.decode.cta import DecodeCTA, Operands
+from jaxattn.attention.kernels.decode.cta import DecodeCTA
+from jaxattn.attention.kernels.decode.latent import LatentCTA
+from jaxattn.attention.kernels.decode.partition import Operands, PartitionCTA
 from jaxattn.attention.kernels.decode.stream_k import Schedule, plan
 from jaxattn.attention.kernels.padding import pad_to, padded_bias, padded_key_scale, query_channels
 from jaxattn.attention.options import Options
@@ -20,6 +22,8 @@ from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.device import card
 
+LATENT_WIDTH = 8  # tokens of a block; `wide_cta` may have to take it, and has room for 16 queries
+
 
 @dataclasses.dataclass(frozen=True)
 class DecodeKernel:
@@ -27,6 +31,7 @@ class DecodeKernel:
 
     cta: type[DecodeCTA]
     wide_cta: type[DecodeCTA] | None = None  # for latent caches, and heads over 256 channels
+    latent_cta: type[LatentCTA] | None = None  # for many queries over a latent cache
 
     def unsupported(self, format: CacheFormat) -> str | None:
         """Why the kernel cannot read such a cache, if it cannot."""
@@ -45,9 +50,11 @@ class DecodeKernel:
             return f"{what} (only Hopper's kernel takes latent caches and heads over 256, and only some sizes)"
         return self.wide_cta.unsupported(format)
 
-    def max_width(self, group: int, head_dim: int) -> int:
+    def max_width(self, group: int, format: CacheFormat) -> int:
         """The most query tokens that a block may have."""
-        return max(1, self.cta.max_queries(head_dim) // group)
+        if format.is_latent and self.latent_cta:
+            return max(1, min(self.latent_cta.max_queries(format.head_dim) // group, LATENT_WIDTH))
+        return max(1, self.cta.max_queries(format.head_dim) // group)
 
     def can_append(self, format: CacheFormat, group: int) -> bool:
         """Whether `attend` takes a `writer`. One CTA must have all the queries of a KV head."""
@@ -62,6 +69,14 @@ class DecodeKernel:
             return 1
         most = min(bundles.QUERIES, self.cta.max_queries(format.head_dim)) // group
         return max((size for size in range(1, most + 1) if rows % size == 0), default=1)
+
+    def _choose_cta(self, q: jax.Array, cache: KVCache, options: Options) -> type[PartitionCTA]:
+        _, width, q_heads, _ = q.shape
+        # Under batch_invariant a token must meet the same kernel in a block of any width.
+        queries = q_heads // cache.kv_heads * (1 if options.batch_invariant else width)
+        if self.latent_cta and self.latent_cta.suits(cache.format, queries, q.dtype):
+            return self.latent_cta
+        return self.wide_cta if self.wide_cta and cache.format.is_wide else self.cta
 
     def attend(
         self, blocks: QueryBlocks, cache: KVCache, options: Options, dtype: DTypeLike, writer: Writer | None = None
@@ -81,7 +96,7 @@ class DecodeKernel:
         self, blocks: QueryBlocks, cache: KVCache, options: Options, dtype: DTypeLike, writer: Writer | None
     ) -> tuple[jax.Array, jax.Array]:
         (count, width, q_heads, _), format = blocks.q.shape, cache.format
-        cta = self.wide_cta if self.wide_cta and format.is_wide else self.cta
+        cta = self._choose_cta(blocks.q, cache, options)
         scoring, slopes = options.scoring, options.alibi_slopes
         schedule = Schedule.choose(blocks, cache, options, cta, appends=writer is not None)
         group, padded_group = q_heads // cache.kv_heads, schedule.heads // cache.kv_heads * schedule.queries // width
