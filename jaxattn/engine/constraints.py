@@ -99,24 +99,23 @@ class Constraint:
     vocabulary: Any
     end_tokens: Sequence[int]
     is_active: bool
-    allows_nothing: bool = False  # in its last mask
+    last_mask: np.ndarray | None = None
 
     def push(self, token: int) -> None:
         if self.is_active and token not in self.end_tokens:
             self.matcher.consume_token(token)
 
-    def set_end_tokens(self, words: np.ndarray) -> None:
+    def set_end_tokens(self, mask: np.ndarray) -> None:
         """In a row of the mask that `matcher` has filled, put the request's end tokens in place of llguidance's."""
-        accept = self.vocabulary.eos_token
-        may_end = int(words[accept // 32]) >> accept % 32 & 1 and not self.matcher.is_error()
+        self.last_mask, words, accept = mask, mask.data, self.vocabulary.eos_token
+        may_end = words[accept // 32] >> accept % 32 & 1 and not self.matcher.is_error()
         for token, is_allowed in ({accept: False} | dict.fromkeys(self.end_tokens, may_end)).items():
             word, bit = divmod(token, 32)
-            words[word] = int(words[word]) & ~(1 << bit) | is_allowed << bit
-        self.allows_nothing = not words.any()
+            words[word] = words[word] & ~(1 << bit) | is_allowed << bit
 
     def explain_no_token(self) -> FinishReason:
         """Why the row was left with nothing to sample."""
-        if not self.allows_nothing:
+        if self.last_mask is None or self.last_mask.any():
             return "nan"
         return "stop_sequence" if self.matcher.is_accepting() and not self.matcher.is_error() else "constraint"
 
@@ -130,8 +129,9 @@ def token_mask(constraints: Mapping[int, Constraint], batch: int, vocab_size: in
         # Each thread takes a run of the list.
         matchers = [(active[row].matcher, row) for row in sorted(active, key=lambda row: active[row].lock)]
         _llguidance().numpy.fill_next_token_bitmask_par(_executor(), matchers, mask)
+    unsigned = mask.view(np.uint32)
     for row, constraint in active.items():
-        constraint.set_end_tokens(mask[row].view(np.uint32))
+        constraint.set_end_tokens(unsigned[row])
     return mask[:, : mask_words(vocab_size)]
 
 

@@ -25,7 +25,7 @@ def plan(tiles, partitions, fixed_splits=None, is_gathered=False):
     is_used = tiles > 0 if is_gathered else None
     blocks = QueryBlocks(q, zeros, zeros + 1, is_used, positions, zeros[:, None], span, *[None] * 4)
     splits = len(tiles) * fixed_splits if fixed_splits else partitions + len(tiles)
-    sizes = dict.fromkeys(["heads", "queries", "columns", "stored_queries", "channels"], 1)
+    sizes = dict.fromkeys(["heads", "queries", "columns", "stored_queries", "stored_tokens", "channels"], 1)
     schedule = stream_k.Schedule(
         blocks=len(tiles), partitions=partitions, fixed_splits=fixed_splits, splits=splits, **sizes
     )

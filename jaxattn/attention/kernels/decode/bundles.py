@@ -1,6 +1,6 @@
 """Bundles: neighbouring rows of one token each, which a CTA takes as one query block.
 
-A row has too few queries to fill the tensor cores' columns, so those of its neighbours cost little more. A bundle's
+A row has too few queries to fill the tensor cores' columns, so those of its neighbours cost no more. A bundle's
 table lists its rows' tiles one after another, and a mask says which rows see each. That has two gains:
 
 - A CTA starts and finishes one split for the bundle, in place of one for each row.
@@ -20,7 +20,7 @@ from jaxattn.cache.format import TILE
 from jaxattn.packing import token_layout
 
 MIN_ROWS = 128  # With fewer, a CTA has few splits anyway, and it saves more by appending the new tokens itself.
-QUERIES = 16  # of a bundle, for each KV head
+QUERIES = 8  # of a bundle, for each KV head: the fewest columns that the tensor cores take
 
 
 def bundle(blocks: QueryBlocks, size: int, page_size: int) -> QueryBlocks:

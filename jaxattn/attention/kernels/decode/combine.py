@@ -28,6 +28,8 @@ def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule:
     out_gmem, lse_gmem = map(jax.new_ref, final)
     # How the splits are grouped shows in the last bits, so under batch_invariant they all go in one round.
     unroll = schedule.fixed_splits or min(pl.cdiv(schedule.partitions, schedule.blocks) + 1, MAX_LOADS)
+    if not schedule.fixed_splits and len(merges) < schedule.blocks:  # Most blocks are spare, so a few may be long.
+        unroll = max(unroll, min(schedule.partitions // 4, MAX_LOADS))
     cta_queries = max(n for n in range(1, 9) if queries % n == 0 and n * unroll <= max(MAX_LOADS, unroll))
     if not schedule.fixed_splits and schedule.blocks < schedule.partitions:  # One long row may have all the splits.
         unroll = max(unroll, min(MAX_LOADS // cta_queries, schedule.partitions))

@@ -62,6 +62,8 @@ class HopperCTA(DecodeCTA):
         if (footprint.tile_bytes < 16384 or format.strip < TILE) and footprint.accumulators <= 1024:
             is_plain = format.dtype == jnp.int8 and footprint.score_options <= 1 and not footprint.appends
             wanted = 4 if is_plain or (format.is_quantized and footprint.accumulators <= 512) else 3
+        elif footprint.is_large and footprint.tile_bytes == 16384 and footprint.accumulators <= 1024:
+            wanted = 3
         smem_bytes = STAGES * footprint.tile_bytes + 16 * footprint.accumulators + 8192  # an upper estimate
         return max(1, min(wanted, SMEM_BYTES // smem_bytes))
 

@@ -67,7 +67,7 @@ class DecodeKernel:
             return 1
         if format.is_wide or format.page_size > TILE:
             return 1
-        most = min(bundles.QUERIES, self.cta.max_queries(format.head_dim)) // group
+        most = bundles.QUERIES // group
         return max((size for size in range(1, most + 1) if rows % size == 0), default=1)
 
     def _choose_cta(self, q: jax.Array, cache: KVCache, options: Options) -> type[PartitionCTA]:
