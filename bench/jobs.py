@@ -22,7 +22,7 @@ from jaxattn import Engine
 from jaxattn.engine.job import OnUpdate
 from jaxattn.models import Decoder
 
-PROFILED_TOKENS = 100
+PROFILED_TOKENS = 64
 
 
 def random_model(name: str, context: int = workloads.CONTEXT) -> Decoder:
@@ -85,20 +85,27 @@ def main() -> None:
         "start_up_seconds": time.perf_counter() - start,  # A first job returns when all compilation is over.
         "pages": engine._capacity.pool_pages(None),
         "jobs": {},
+        "profiles": {},
     }
     print(results, flush=True)
+
+    def save() -> None:
+        if args.model != "tiny":
+            write_results("_".join(record), results)
+
     for name in args.jobs or jobs:
         if jobs[name].options:  # It has the prompts of an earlier job.
             start_afresh(engine)
         results["jobs"][name] = run(engine, jobs[name])
         print(name, results["jobs"][name], flush=True)
-        if args.model != "tiny":
-            write_results("_".join(record), results)
+        save()
     for name in args.profile:
         start_afresh(engine)  # or the job would find its own prompts in the cache
         # The profiler's buffer holds only so many kernels.
         job = jobs[name]._replace(new_tokens=[min(n, PROFILED_TOKENS) for n in jobs[name].new_tokens])
-        print(name, json.dumps(breakdown(functools.partial(run, engine, job)), indent=1), flush=True)
+        results["profiles"][name] = breakdown(functools.partial(run, engine, job))
+        print(name, json.dumps(results["profiles"][name], indent=1), flush=True)
+        save()
 
 
 if __name__ == "__main__":

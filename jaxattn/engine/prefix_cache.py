@@ -19,6 +19,7 @@ from jaxattn.engine.program import Flat
 from jaxattn.engine.report import Report
 from jaxattn.step import State
 from jaxattn.step.admission import Hints
+from jaxattn.step.decode import step_width
 from jaxattn.step.feed import Feed
 
 type Digest = bytes
@@ -105,9 +106,10 @@ def reads_prompt_lengths(program: Flat, state: State) -> bool:
 
 @jax.jit
 def _extend(prompt_lengths: jax.Array, program: Flat, state: State) -> object:
-    rows = state.rows
-    feed = Feed(state.pools, rows.cached, jnp.minimum(rows.waiting, 1), (state.capacity.batch, 1), prompt_lengths)
-    model = program.unflatten().model
+    rows, capacity, whole = state.rows, state.capacity, program.unflatten()
+    # In the shape of the largest step, which can then reuse the layers' traces.
+    model, shape = whole.model, (capacity.batch * step_width(whole.drafter) + capacity.prefill_tokens,)
+    feed = Feed(state.pools, rows.cached, jnp.minimum(rows.waiting, 1), shape, prompt_lengths)
     if isinstance(model, WithKeywords):  # Under batch_invariant, `tokenwise` seems to use all that it is given.
         model = dataclasses.replace(model, for_extend=tuple(x for x in model.for_extend if x[0] != "batch_invariant"))
     return feed.run(model, rows.tokens, state.caches)
