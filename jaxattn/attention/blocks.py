@@ -64,7 +64,7 @@ class QueryBlocks:
     q: Float[Array, "*blocks width q_heads head_dim"]
     first_token: Int[Array, "*blocks"]  # its index in the caller's tokens, flattened
     size: Int[Array, "*blocks"]  # how many of the caller's tokens it holds
-    is_used: Bool[Array, "*blocks"] | None  # spare blocks come last, and need no result; None if there are none
+    is_used: Bool[Array, "*blocks"] | None  # spare blocks need no result; None if there are none
     positions: Int[Array, "*blocks width"]
     page_table: Int[Array, "*blocks max_pages"]
     span: Span

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +18,6 @@ from jaxattn.engine.report import PendingReports
 from jaxattn.engine.runner import CALLS_IN_FLIGHT, Runner
 from jaxattn.engine.scheduler import Entry, Intake, Scheduler, Task
 from jaxattn.engine.signals import signals_deferred
-from jaxattn.step import State
 
 
 class _Plan(NamedTuple):
@@ -37,8 +35,8 @@ class _Call:
     steps: int
     backlog_change: int  # The prompt tokens that were admitted before it, less those that it has room for.
     pages_taken: np.ndarray  # By those prompts, in each pool.
-    reports: PendingReports
-    scores: Any
+    scores: Any = None
+    reports: PendingReports | None = None  # None while the device has only a step's first half.
 
 
 class Loop:
@@ -54,8 +52,6 @@ class Loop:
         self._plan: _Plan | None = None  # It is kept only while its programs compile.
         self._calls = collections.deque[_Call]()
         self._backlog, self._room = 0, np.zeros(0, int)  # As last reported.
-        self._collected = 0  # Calls, so far.
-        self._masker = ThreadPoolExecutor(1)
         self._held_steps = 0  # Since the scheduler last looked for tasks to start.
 
     def restart(self) -> None:
@@ -77,12 +73,11 @@ class Loop:
             scheduler = self._scheduler = self._scheduler or self._start()
             if self.will_score:
                 self.runner.compile_scoring()
-            collected = self._collected
             self._supply(scheduler)
             if self._plan and not self._calls:  # Tokens that are on their way do not wait for the compiler.
                 self._compile_plan()
                 self._supply(scheduler)
-            if self._calls and self._collected == collected:  # A constrained step collects the call before it.
+            if self._calls:
                 self._collect(scheduler)
 
     def finish_compiling(self) -> None:
@@ -135,12 +130,13 @@ class Loop:
         """Give the device as many calls as it may have in flight, if their programs are ready."""
         with signals_deferred():
             scheduler.vacate_finished()
-            for _ in range(CALLS_IN_FLIGHT - len(self._calls)):
+            while len(self._calls) < CALLS_IN_FLIGHT and not self._is_halfway():
                 self._plan = self._plan or self._next_plan(scheduler)
                 if not self._plan or not self.runner.is_ready(self._plan.shape):
                     return
                 plan, self._plan = self._plan, None
                 self._launch(scheduler, *plan)
+                self._end_step()
 
     def _next_plan(self, scheduler: Scheduler) -> _Plan | None:
         """Take the tasks that can start, and choose a shape. There is no plan if another call would be of no use."""
@@ -172,36 +168,22 @@ class Loop:
                 self._plan = self._plan._replace(shape=Shape(shape.rows, self.runner.ladder.prefill_tokens))
 
     def _launch(self, scheduler: Scheduler, shape: Shape, intake: Intake) -> None:
-        """Start the tasks, and give the device a burst or a step."""
+        """Start the tasks, and give the device a burst or the first half of a step."""
         runner = self.runner
         if shape.rows != runner.state.capacity.batch:
             runner.resize(shape.rows, scheduler.compact(shape.rows))
         runner.admit(scheduler.place(intake.entries))
         idle_rows = shape.rows - self._rows_per_task * len(scheduler.running)  # They lend their places to prompts.
         fed = shape.prefill_tokens and shape.prefill_tokens + idle_rows
-        entries = dict(scheduler.running)
-        results = (runner.burst(shape.steps), None) if shape.steps > 1 else self._step(scheduler, shape)
-        self._calls.append(_Call(entries, shape.steps, intake.tokens - fed, intake.pages, *results))
-
-    def _step(self, scheduler: Scheduler, shape: Shape) -> tuple[PendingReports, Any]:
-        """Give the device both halves of a step. Returns its report, and any scores."""
-        runner, entries = self.runner, scheduler.running.values()
-        is_constrained, is_scored = any(x.task.constraint for x in entries), any(x.admission.is_held for x in entries)
-        # Queueing the first half takes about as long as making the mask, and both mostly leave Python free.
-        mask = self._masker.submit(self._next_mask, scheduler, runner.state) if is_constrained else None
-        try:
-            runner.begin(shape.prefill_tokens)
-            scores = runner.score() if is_scored else None
-        finally:
-            words = mask.result() if mask else None
-        return runner.end(words), scores
-
-    def _next_mask(self, scheduler: Scheduler, state: State) -> np.ndarray:
-        """The token mask that follows all the calls in flight."""
-        while self._calls:
-            self._collect(scheduler)
-        constraints = {slot: x for slot, entry in scheduler.running.items() if (x := entry.task.constraint)}
-        return token_mask(constraints, state.capacity.batch, state.vocab_size)
+        call = _Call(dict(scheduler.running), shape.steps, intake.tokens - fed, intake.pages)
+        if shape.steps > 1:
+            call.reports = runner.burst(shape.steps)
+        else:
+            # The mask takes the host about as long as queueing this does, and both mostly leave Python free.
+            is_masked = any(entry.task.constraint for entry in call.entries.values())
+            (runner.begin_in_background if is_masked else runner.begin)(shape.prefill_tokens)
+            call.scores = runner.score() if any(entry.admission.is_held for entry in call.entries.values()) else None
+        self._calls.append(call)
 
     def _expected(self) -> tuple[int, np.ndarray]:
         """The backlog and the room after the calls in flight. A wrong guess costs only time."""
@@ -210,13 +192,27 @@ class Loop:
             backlog, room = max(backlog + call.backlog_change, 0), room - call.pages_taken
         return backlog, room
 
+    def _is_halfway(self) -> bool:
+        return bool(self._calls) and self._calls[-1].reports is None
+
+    def _end_step(self) -> None:
+        """Give the device the last step's second half, unless its mask needs tokens that are yet to be reported."""
+        if self._is_halfway():
+            call, state = self._calls[-1], self.runner.state
+            constraints = {slot: x for slot, entry in call.entries.items() if (x := entry.task.constraint)}
+            if not constraints:
+                call.reports = self.runner.end(None)
+            elif len(self._calls) == 1:
+                call.reports = self.runner.end(token_mask(constraints, state.capacity.batch, state.vocab_size))
+
     def _collect(self, scheduler: Scheduler) -> None:
         """Wait for the oldest call, and hand its report to the tasks."""
         call = self._calls[0]
+        assert call.reports, "only a later step waits halfway"
         report = call.reports.wait()
         report = report._replace(output=self.runner.read(report.output), scores=jax.device_get(call.scores))
         with signals_deferred():
             preemptions, evictions = scheduler.collect(report, self._calls.popleft().entries, self.runner.clock())
             self.preemptions, self.evictions = self.preemptions + preemptions, self.evictions + evictions
             self._backlog, self._room = int(report.backlog), report.room
-            self._collected += 1
+            self._end_step()

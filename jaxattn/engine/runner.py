@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -59,6 +60,8 @@ class Runner:
         self.read = program.read
         self._has_drafter = program.drafter is not None
         self._begun: Any = None  # Between the halves of a step, the first's other results.
+        self._background = ThreadPoolExecutor(1)
+        self._beginning: Future | None = None  # Until it is joined, only the state's shapes are of use.
         self._buffers: dict[tuple[int, int], _Buffers] = {}  # By rows and steps.
         self.is_compiled, self._compile_seconds = False, 0.0
         self._compiler = Compiler(self._all_programs())
@@ -75,7 +78,9 @@ class Runner:
 
     def stop(self) -> None:
         """Give the state's memory back, once the device has finished with it."""
-        state, self.state, self._begun, self._buffers = self.state, None, None, {}
+        with contextlib.suppress(Exception):  # Its results are not wanted.
+            self._join()
+        state, self.state, self._begun, self._beginning, self._buffers = self.state, None, None, None, {}
         for array in jax.tree.leaves(state):
             array.delete()
 
@@ -104,13 +109,27 @@ class Runner:
         with self.placement.entered():
             self.state, self._begun = self._jitted.begin(self.program, self.state, prefill_tokens=prefill_tokens)
 
+    def begin_in_background(self, prefill_tokens: int) -> None:
+        """`begin`, on another thread. That lacks the caller's JAX settings, so it takes the program as compiled."""
+        compiled = self._compiler.awaited[_Key("begin", self.state.capacity.batch, prefill_tokens)]
+        try:
+            self._beginning = self._background.submit(compiled, self.program, self.state)
+        except RuntimeError:  # The main thread has ended, and Python takes no more such work.
+            self.begin(prefill_tokens)
+
+    def _join(self) -> None:
+        if self._beginning:
+            (self.state, self._begun), self._beginning = self._beginning.result(), None
+
     def score(self) -> Any:
         """Between the halves of a step, the scores of its held rows."""
+        self._join()
         with self.placement.entered():
             return jax.copy_to_host_async(self._jitted.score(self.program, self.state.replace(caches=[]), *self._begun))
 
     def end(self, token_mask: np.ndarray | None) -> PendingReports:
         """Queue the second half. The mask is needed if any row is constrained."""
+        self._join()
         (begun, hidden), self._begun = self._begun, None
         buffers, hidden = self._lasting(steps=1), hidden if self._has_drafter else None
         mask = buffers.no_mask if token_mask is None else self._upload(token_mask)

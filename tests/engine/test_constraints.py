@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from unittest import mock
 
 import jsonschema
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from jaxattn import Engine
 from jaxattn.engine import constraints
+from jaxattn.engine.report import PendingReports
 from jaxattn.step import PromptLookup, Request, ThinkingLimit
 from tests.engine.test_engine import SIZES, drain
 from tests.models.chain import IDS, PIECES, byte_level_tokenizer, llama2_tokenizer
@@ -109,6 +111,18 @@ def test_fixed_text_may_be_spelled_otherwise_than_the_tokenizer_would(engine):
     texts = ["ok ok", "<s>a/b", "a▁b\n"]
     completions = engine.generate([[9]] * 3, regex=texts, banned_tokens=[IDS["ok"], IDS["▁ok"]])
     assert [(x.text, x.finish_reason) for x in completions] == [(text, "end_token") for text in texts]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_an_error_while_a_step_is_queued_in_the_background_loses_nothing(engine, error):
+    request = Request([9], regex="[a-f]{12}", temperature=1.0, seed=0)
+    [alone] = engine.add(request)
+    expected, [id] = drain(engine)[alone], engine.add(request)
+    for _ in range(3):
+        engine.poll()
+    with mock.patch.object(PendingReports, "wait", side_effect=error), pytest.raises(error):
+        engine.poll()
+    assert drain(engine)[id].tokens == expected.tokens
 
 
 def test_a_grammar_that_gives_up_says_so(engine, monkeypatch):

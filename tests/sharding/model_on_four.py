@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tokenizers
 from flax import nnx
 from jax import P
 
@@ -229,15 +230,18 @@ def test_an_engine_without_a_mesh_goes_to_its_committed_weights_or_the_default_d
 def test_an_engine_keeps_to_its_mesh_reuses_prefixes_and_takes_new_weights_without_compiling(kind, monkeypatch):
     monkeypatch.setattr(sizing, "array_bytes", lambda *_: 1)  # As on GPUs, so that some of the steps are a burst.
     prompts, sizes = [list(range(40))], {"max_length": 64, "max_batch": 2, "page_size": 16, "cache_dtype": jnp.float32}
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "c": 2}, []))
+    letters.decoder = tokenizers.decoders.ByteLevel()
     with on_mesh(kind, model=4):
         model = small_model(4, "model")
-        engine, doubled = jaxattn.Engine(model, **sizes), jax.tree.map(lambda x: 2 * x, model)
+        engine, doubled = jaxattn.Engine(model, tokenizer=letters, **sizes), jax.tree.map(lambda x: 2 * x, model)
     shapes = watched(engine)
     [first] = engine.generate(prompts, max_new_tokens=6)
     with expect_no_compilation():
         [again] = engine.generate(prompts, max_new_tokens=6)
         engine.set_model(doubled)
         [other] = engine.generate(prompts, max_new_tokens=6)
+        assert engine.generate([[1]], max_new_tokens=4, regex="cabba")[0].text == "cabb"
     assert (first.cached, again.cached, other.cached, again.tokens) == (0, 32, 0, first.tokens)
     assert other.logprobs != pytest.approx(first.logprobs, abs=0.01)
     assert {shape.steps for shape in shapes} == {1, 8}

@@ -26,13 +26,7 @@ def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule:
     """Fills in `final`, in place, for the query blocks that have several splits, or none."""
     heads, queries, channels = schedule.heads, schedule.stored_queries, schedule.channels
     out_gmem, lse_gmem = map(jax.new_ref, final)
-    # How the splits are grouped shows in the last bits, so under batch_invariant they all go in one round.
-    unroll = schedule.fixed_splits or min(pl.cdiv(schedule.partitions, schedule.blocks) + 1, MAX_LOADS)
-    if not schedule.fixed_splits and len(merges) < schedule.blocks:  # Most blocks are spare, so a few may be long.
-        unroll = max(unroll, min(schedule.partitions // 4, MAX_LOADS))
-    cta_queries = max(n for n in range(1, 9) if queries % n == 0 and n * unroll <= max(MAX_LOADS, unroll))
-    if not schedule.fixed_splits and schedule.blocks < schedule.partitions:  # One long row may have all the splits.
-        unroll = max(unroll, min(MAX_LOADS // cta_queries, schedule.partitions))
+    cta_queries, unroll = _loads(schedule, has_spare_blocks=len(merges) < schedule.blocks)
     layout = mosaic.vector_layout(channels)
 
     def merge(partials_gmem: Results, plan: Merge, head: jax.Array, nth: jax.Array) -> None:
@@ -73,3 +67,19 @@ def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule:
     ctas = len(merges) * heads * queries // cta_queries
     mosaic.launch(combine, blocks=ctas, barriers=False)(partials, merges)
     return Results(jax.freeze(out_gmem), jax.freeze(lse_gmem))
+
+
+def _loads(schedule: Schedule, *, has_spare_blocks: bool) -> tuple[int, int]:
+    """The queries of a CTA, and how many splits of each it loads in a round."""
+
+    def queries_beside(splits: int) -> int:
+        return max(n for n in range(1, 9) if schedule.stored_queries % n == 0 and n * splits <= max(MAX_LOADS, splits))
+
+    if schedule.fixed_splits:  # How they are grouped shows in the last bits, so they all go in one round.
+        return queries_beside(schedule.fixed_splits), schedule.fixed_splits
+    usual = pl.cdiv(schedule.partitions, schedule.blocks) + 1
+    splits = min(max(usual, schedule.partitions // 4) if has_spare_blocks else usual, MAX_LOADS)
+    queries = queries_beside(splits)
+    if schedule.blocks < schedule.partitions:  # One long row may have all the splits.
+        splits = max(splits, min(MAX_LOADS // queries, schedule.partitions))
+    return queries, splits

@@ -87,6 +87,7 @@ class DecodeKernel:
         size = self.bundle_size(count, q_heads // cache.kv_heads, cache.format, options) if is_regular else 1
         if size == 1:
             return self._attend(blocks, cache, options, dtype, writer)
+        assert writer is None, "`can_append` leaves bundles to the append kernel"
         # A row's one token sees all of the row, so the masks say everything.
         options = dataclasses.replace(options, scoring=dataclasses.replace(options.scoring, is_causal=False))
         results = self._attend(bundles.bundle(blocks, size, cache.page_size), cache, options, dtype, None)
