@@ -56,14 +56,13 @@ class HopperCTA(DecodeCTA):
 
     @staticmethod
     def ctas_per_multiprocessor(footprint: Footprint) -> int:
-        # CTAs on one multiprocessor hide each other's latency. Two saturate the memory when a tile is 16 kB in one
-        # strip, and more are no faster. Smaller copies need four, or as many as the registers allow.
-        format, wanted = footprint.format, 2
-        if (footprint.tile_bytes < 16384 or format.strip < TILE) and footprint.accumulators <= 1024:
+        # CTAs on one multiprocessor hide each other's latency. Two nearly saturate the memory when a tile is 16 kB in
+        # one strip, and more pay only in a large batch. Smaller copies need four, or as many as the registers allow.
+        format, wanted, has_few_queries = footprint.format, 2, footprint.accumulators <= 1024
+        is_small = footprint.tile_bytes < 16384 or format.strip < TILE
+        if has_few_queries and (is_small or (footprint.is_large and footprint.tile_bytes == 16384)):
             is_plain = format.dtype == jnp.int8 and footprint.score_options <= 1 and not footprint.appends
             wanted = 4 if is_plain or (format.is_quantized and footprint.accumulators <= 512) else 3
-        elif footprint.is_large and footprint.tile_bytes == 16384 and footprint.accumulators <= 1024:
-            wanted = 3
         smem_bytes = STAGES * footprint.tile_bytes + 16 * footprint.accumulators + 8192  # an upper estimate
         return max(1, min(wanted, SMEM_BYTES // smem_bytes))
 

@@ -35,7 +35,8 @@ from jaxattn.device import mosaic, rows
 from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
 
 ROWS, STAGES = 64, 2
-MIN_QUERIES = 33  # of a KV head; fewer would leave half of the rows idle
+# Of a KV head. Up to 32 leave half of the rows idle, and beat `wide.py` only if their tiles need no converting.
+MIN_QUERIES, MIN_QUANTIZED_QUERIES = 17, 33
 LOG2_MAX_WEIGHT = 7  # Weights go up to 128 rather than 1, so that float16 keeps more of the small ones.
 BUTTERFLY_SCALE = 0.5**0.5  # of the step that `widen` undoes; without it, sums of int8 are exact in float16
 # Eight neighbouring lanes have eight tokens, so that neither a load of bytes nor a store of float16 has bank conflicts.
@@ -82,7 +83,7 @@ class LatentCTA(PartitionCTA):
         """Whether it should take so many queries of each KV head. It never rounds them to bfloat16."""
         fits = format.is_latent and format.key_dim == PIECE and format.value_dim in (128, 256, 512)
         is_precise = format.is_quantized or (format.dtype == q_dtype and not format.is_conditioned)
-        return fits and is_precise and queries >= MIN_QUERIES
+        return fits and is_precise and queries >= (MIN_QUANTIZED_QUERIES if format.is_quantized else MIN_QUERIES)
 
     @staticmethod
     def max_queries(head_dim: int) -> int:
