@@ -76,7 +76,7 @@ def main() -> None:
         parser.error(f"{args.model} has no job {unknown.pop()!r}; choose from {list(jobs)}")
     model = random_model(args.model, workloads.context_of(args.model))
     # Other runs must not replace the record of the defaults.
-    record = ["jobs", args.model, *[args.cache_dtype] * (args.cache_dtype != "int8"), *["some"] * bool(args.jobs)]
+    record = [args.model, *[args.cache_dtype] * (args.cache_dtype != "int8"), *["some"] * bool(args.jobs)]
     start, updates = time.perf_counter(), []
     engine = Engine(model, cache_dtype=args.cache_dtype)
     run(engine, workloads.WARM_UP, on_update=lambda *_: updates.append(time.perf_counter()))
@@ -85,27 +85,27 @@ def main() -> None:
         "start_up_seconds": time.perf_counter() - start,  # A first job returns when all compilation is over.
         "pages": engine._capacity.pool_pages(None),
         "jobs": {},
-        "profiles": {},
     }
     print(results, flush=True)
 
-    def save() -> None:
+    def save(kind: str, results: dict) -> None:
         if args.model != "tiny":
-            write_results("_".join(record), results)
+            write_results("_".join([kind, *record]), results)
 
     for name in args.jobs or jobs:
         if jobs[name].options:  # It has the prompts of an earlier job.
             start_afresh(engine)
         results["jobs"][name] = run(engine, jobs[name])
         print(name, results["jobs"][name], flush=True)
-        save()
+        save("jobs", results)
+    profiles = {}
     for name in args.profile:
         start_afresh(engine)  # or the job would find its own prompts in the cache
         # The profiler's buffer holds only so many kernels.
         job = jobs[name]._replace(new_tokens=[min(n, PROFILED_TOKENS) for n in jobs[name].new_tokens])
-        results["profiles"][name] = breakdown(functools.partial(run, engine, job))
-        print(name, json.dumps(results["profiles"][name], indent=1), flush=True)
-        save()
+        profiles[name] = breakdown(functools.partial(run, engine, job))
+        print(name, json.dumps(profiles[name], indent=1), flush=True)
+        save("profiles", profiles)
 
 
 if __name__ == "__main__":

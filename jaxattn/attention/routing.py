@@ -21,7 +21,7 @@ from jaxattn.device import card
 
 INVARIANT_WIDTH = 8  # query tokens of a block under batch_invariant, for a backend whose sums vary with that
 ONE, SEVERAL = range(1, 2), range(2, 2**31)  # new tokens of the rows for narrow blocks and for wide ones, in that mode
-SHORT, LONG = range(1, 33), range(33, 2**31)  # new tokens of the rows for the decode kernel, and for the prefill kernel
+SHORT = 32  # new tokens of a row, up to which it takes the decode kernel and not the prefill kernel
 DRAFT_TOKENS = 8  # of a row that is one block over a latent cache, whose one head has more queries than fit a CTA
 MIXED_QUERIES = 8  # of a decode CTA beside the prefill kernel; up to here, a row of one token loses no speed
 
@@ -81,19 +81,25 @@ class Pass:
             )
         prefill, is_ragged = self.backend.prefill, self.new.batch.q_lengths is not None
         if self.options.batch_invariant:  # A token must meet the same kernel, whatever is fed with it.
-            is_mixed = is_ragged and self.new.shape[-1] in LONG and not self.backend.sums_vary_with_width
+            is_mixed = is_ragged and self.new.shape[-1] > SHORT and not self.backend.sums_vary_with_width
             return self._decode(SEVERAL).or_else(self._decode(ONE)) if is_mixed else self._decode(ANY_SIZE)
         if prefill is None or not self._suits(prefill):
             return self._decode(ANY_SIZE)
         if not is_ragged:
-            return self._prefill(prefill, jax.lax.empty((*self.q.shape[:-1], self.cache.value_dim), self.dtype))
-        short = self._decode(SHORT)
-        long = self._prefill(prefill, short.out)
+            return self._prefill(prefill, jax.lax.empty((*self.q.shape[:-1], self.cache.value_dim), self.dtype), SHORT)
+        most, group = self._longest_short_row(), self.q.shape[-2] // self.cache.kv_heads
+        short = self._decode(range(1, most + 1), width=max(1, MIXED_QUERIES // group))
+        long = self._prefill(prefill, short.out, most)
         return long.or_else(short)._replace(out=long.out)
 
-    def _prefill(self, kernel: PrefillKernel, out: jax.Array) -> Attended:
+    def _longest_short_row(self) -> int:
+        """Short rows are copied into blocks. Among long prompts those should hold at most a quarter of the tokens."""
+        mean = math.prod(self.new.shape) // len(self.new.counts)
+        return min(mean // 4, SHORT) if len(self.new.shape) == 1 and mean >= 16 else SHORT
+
+    def _prefill(self, kernel: PrefillKernel, out: jax.Array, longest_short_row: int) -> Attended:
         """Writes the long rows' outputs into `out`."""
-        blocks, unblock = self._blocks(kernel.width, LONG)
+        blocks, unblock = self._blocks(kernel.width, range(longest_short_row + 1, ANY_SIZE.stop))
         out, lse = kernel.attend(self.q, blocks, self.cache, self.options, out)
         return Attended(out, unblock(lse, -math.inf), _is_real(blocks, unblock))
 
@@ -102,10 +108,10 @@ class Pass:
         ctas = math.prod(shape[:-1]) * math.ceil(shape[-1] / prefill.width) * q_heads
         # The prefill kernel cannot split a row's keys, so a few CTAs would leave the card idle.
         fills_card = ctas > card.multiprocessors() // 4
-        return prefill.reads(self.cache.format) and shape[-1] in LONG and self.new.tree_mask is None and fills_card
+        return prefill.reads(self.cache.format) and shape[-1] > SHORT and self.new.tree_mask is None and fills_card
 
-    def _decode(self, sizes: range) -> Attended:
-        blocks, unblock = self._blocks(self._decode_width(sizes), sizes)
+    def _decode(self, sizes: range, width: int | None = None) -> Attended:
+        blocks, unblock = self._blocks(width or self._decode_width(sizes), sizes)
         return Attended.of(blocks, unblock, *self.backend.decode.attend(blocks, self.cache, self.options, self.dtype))
 
     def _decode_width(self, sizes: range) -> int:
@@ -116,8 +122,6 @@ class Pass:
             return INVARIANT_WIDTH
         if sizes in (ONE, SEVERAL):
             return 1 if sizes == ONE else most
-        if sizes == SHORT:
-            return max(1, MIXED_QUERIES // group)
         if self.cache.format.is_latent and len(shape) == 2 and shape[1] <= DRAFT_TOKENS:
             return shape[1]  # The kernel then gives each CTA fewer heads, and they read a tile from memory only once.
         # Packed blocks are as wide as the mean row, so that padding at most doubles the work.

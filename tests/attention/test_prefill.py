@@ -47,6 +47,11 @@ def test_rows_of_any_size_share_a_batch(implementation, monkeypatch, tokens):
     Problem.random(lengths, q_lengths, q_len=129, heads=(2, 1)).check(implementation, tokens)
 
 
+def test_more_rows_than_whole_blocks_take_turns_on_the_thread_blocks(prefill):
+    lengths, q_lengths = [300, 9, 70, 140, 40, 5, 0, 33], [60, 9, 1, 20, 40, 4, 0, 5]
+    Problem.random(lengths, q_lengths, q_len=60, heads=(2, 1), conditioned=True).check(prefill, tokens=144)
+
+
 def random_bias(*shape):
     rng = np.random.default_rng(0)
     return np.where(rng.random(shape) < 0.2, -np.inf, rng.normal(size=shape)).astype(np.float32)

@@ -32,6 +32,7 @@ class Scratch(NamedTuple):
     pipelines: Pipelines
     q_smem: Ref  # [CONSUMERS, heads, ROWS, channels]
     ping_pong: Ref  # a barrier on which both consumers arrive
+    finished: Ref  # another, on which they arrive when the producer may start on a further block
 
 
 class Consumer(Queries):

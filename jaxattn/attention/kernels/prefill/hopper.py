@@ -4,6 +4,9 @@ A CTA (thread block) takes one query block for one or two query heads, and reads
 tiles. It has three warpgroups: a producer that loads and dequantises (producer.py), and two consumers (consumer.py).
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,12 +17,22 @@ from jaxattn.attention.kernels.prefill.consumer import CONSUMERS, ROWS, Consumer
 from jaxattn.attention.kernels.prefill.dequantize import operand_dtype
 from jaxattn.attention.kernels.prefill.producer import Pipelines, Producer
 from jaxattn.attention.kernels.prefill.queries import WIDTH, Operands, Results
-from jaxattn.attention.kernels.tiles import TileMap
+from jaxattn.attention.kernels.tiles import BlockPlan, TileMap
 from jaxattn.attention.scoring import Scoring
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.device import card, mosaic
 from jaxattn.device.mosaic import Ref
+
+
+class Share(NamedTuple):
+    """What a CTA does at a time: one query block, for one or two heads."""
+
+    tiles: TileMap
+    block: jax.Array
+    first_head: jax.Array
+    plan: BlockPlan
+    steps: jax.Array
 
 
 def reads(format: CacheFormat) -> bool:
@@ -30,44 +43,72 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
     blocks, (tokens, q_heads, channels), format = len(operands.positions), operands.q.shape, cache.format
     cta_heads = 2 if _pairs_heads(operands, cache, scoring) else 1
     ctas_per_block = q_heads // cta_heads
-    ctas, wave = blocks * ctas_per_block, card.multiprocessors()
+    # Ragged rows have many spare blocks, and even an idle CTA takes a multiprocessor for a microsecond. So there are
+    # only as many CTAs as full blocks would need, and any further shares go to those in turn.
+    shares, wave = blocks * ctas_per_block, card.multiprocessors()
+    ctas = min(shares, pl.cdiv(tokens, WIDTH) * ctas_per_block)
     consumer_registers, producer_registers = _registers(format, cta_heads)
     scratch = Scratch(
         Pipelines.declare(format, CONSUMERS),
         mosaic.swizzled_smem((CONSUMERS, cta_heads, ROWS, channels), operand_dtype(format), format.key_width),
-        plgpu.Barrier(num_arrivals=CONSUMERS),
+        *[plgpu.Barrier(num_arrivals=CONSUMERS)] * 2,
     )
 
-    def share_of(cta: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A CTA's block and first head. The last blocks see the most keys, so they start first."""
-        return blocks - 1 - lax.div(cta, ctas_per_block), lax.rem(cta, ctas_per_block) * cta_heads
+    def place(share: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A share's block and first head. The last blocks see the most keys, so they start first."""
+        return blocks - 1 - lax.div(share, ctas_per_block), lax.rem(share, ctas_per_block) * cta_heads
 
-    def prefetch_queries(gmem: Operands, cta: jax.Array) -> None:
-        """Brings a CTA's queries into L2. Nothing else runs on its multiprocessor while it waits for them."""
-        block, first_head = share_of(cta)
+    def prefetch_queries(gmem: Operands, share: jax.Array) -> None:
+        """Brings a share's queries into L2. Nothing else runs on its multiprocessor while it waits for them."""
+        block, first_head = place(share)
         width = min(WIDTH, tokens)
         first_token = jnp.clip(gmem.tokens[block, 0], 0, tokens - width)
         plgpu.async_prefetch(gmem.q.at[pl.ds(first_token, width), pl.ds(first_head, cta_heads)])
 
     def prefill(gmem: Operands, kv_gmem: list[Ref], smem: Scratch) -> None:
         (cta,), warpgroup = mosaic.block_indices(), lax.axis_index("warpgroup")
-        block, first_head = share_of(cta)
-        kv_head = lax.div(first_head, q_heads // cache.kv_heads)
-        tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan)
-        plan = tiles.read_plan(block)
-        steps = pl.cdiv(plan.tiles, smem.pipelines.step_tiles)
 
-        @pl.when((steps > 0) & (warpgroup == CONSUMERS))
-        def produce() -> None:
-            plgpu.set_max_registers(producer_registers, action="decrease")
-            Producer(tiles, smem.pipelines).run(block, plan, steps)
+        def look_up(share: jax.Array) -> Share:
+            block, first_head = place(share)
+            kv_head = lax.div(first_head, q_heads // cache.kv_heads)
+            tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan)
+            plan = tiles.read_plan(block)
+            return Share(tiles, block, first_head, plan, pl.cdiv(plan.tiles, smem.pipelines.step_tiles))
+
+        def for_own_shares(work: Callable[[jax.Array, Share], None], between: Callable[[], None]) -> None:
+            def take(share: jax.Array) -> jax.Array:
+                pl.when(share >= ctas)(between)
+                work(share, look_up(share))
+                return share + ctas
+
+            def is_used(share: jax.Array) -> jax.Array:
+                return (share < shares) & (look_up(jnp.minimum(share, shares - 1)).steps > 0)
+
+            lax.while_loop(is_used, take, cta) if shares > ctas else work(cta, first)
+
+        def produce(share: jax.Array, own: Share) -> None:
+            Producer(own.tiles, smem.pipelines).run(own.block, own.plan, own.steps)
             if ctas > wave:  # The CTA a wave later starts at about the time that this one ends.
-                pl.when(cta + wave < ctas)(lambda: prefetch_queries(gmem, cta + wave))
+                pl.when(share + wave < ctas)(lambda: prefetch_queries(gmem, share + wave))
 
-        @pl.when((steps > 0) & (warpgroup < CONSUMERS))
-        def consume() -> None:
+        def consume(_: jax.Array, own: Share) -> None:
+            Consumer(gmem, own.tiles, smem, warpgroup, own.block, own.plan, own.steps).run(own.first_head, results)
+
+        def release_memory() -> None:
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(smem.finished)
+
+        first = look_up(cta)
+
+        @pl.when((first.steps > 0) & (warpgroup == CONSUMERS))
+        def producer() -> None:
+            plgpu.set_max_registers(producer_registers, action="decrease")
+            for_own_shares(produce, between=lambda: plgpu.barrier_wait(smem.finished))
+
+        @pl.when((first.steps > 0) & (warpgroup < CONSUMERS))
+        def consumer() -> None:
             plgpu.set_max_registers(consumer_registers, action="increase")
-            Consumer(gmem, tiles, smem, warpgroup, block, plan, steps).run(first_head, results)
+            for_own_shares(consume, between=release_memory)
 
     sizes = {"blocks": ctas, "warpgroups": CONSUMERS + 1}
     mosaic.launch(prefill, **sizes, barriers=False, scratch_types=[scratch])(operands, cache.strips())
