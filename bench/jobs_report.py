@@ -1,4 +1,4 @@
-"""Prints the table of whole jobs in docs/benchmarks.md from bench/results, and draws docs/jobs.png."""
+"""Prints the tables of whole jobs in docs/benchmarks.md from bench/results, and draws docs/jobs.png."""
 
 import json
 import statistics
@@ -28,22 +28,29 @@ def plot(speeds: dict[str, list[float]]) -> None:
     axes.set_xticks(range(len(JOBS)), JOBS)
     axes.set(ylabel="speed relative to vLLM", title="Whole jobs on an H200, each engine with its defaults")
     axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(y=0.1)
     axes.legend(frameon=False)
     figure.savefig("docs/jobs.png", dpi=110)
 
 
-def main() -> None:
+def compare(title: str, suffix: str) -> dict[str, list[float]]:
+    """Prints the table of our records that have this suffix, and returns each model's speeds."""
     rows, speeds = [[job] for job in JOBS], {model: [] for model in MODELS}
     for model in MODELS:
         for row, job in zip(rows, JOBS, strict=True):
-            ours, theirs = seconds(f"jobs_{model}", job), seconds(f"vllm_{model}_*", job)
+            ours, theirs = seconds(f"jobs_{model}{suffix}", job), seconds(f"vllm_{model}_*", job)
             speeds[model].append(theirs / ours)
             row += f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.2f}"
     header = ["Job", *(column for model in MODELS for column in (f"{model}: jaxattn", "vLLM", "Speed"))]
-    print_table("Whole jobs", header, rows)
+    print_table(title, header, rows)
     means = {model: statistics.geometric_mean(x) for model, x in speeds.items()}
     print("Geometric means:", means, "and of all:", statistics.geometric_mean(means.values()))
-    plot(speeds)
+    return speeds
+
+
+def main() -> None:
+    plot(compare("Whole jobs", ""))
+    compare("With a bfloat16 cache", "_bfloat16")
 
 
 if __name__ == "__main__":

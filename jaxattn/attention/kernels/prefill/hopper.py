@@ -43,7 +43,7 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
     blocks, (tokens, q_heads, channels), format = len(operands.positions), operands.q.shape, cache.format
     cta_heads = 2 if _pairs_heads(operands, cache, scoring) else 1
     ctas_per_block = q_heads // cta_heads
-    # Ragged rows have many spare blocks, and even an idle CTA takes a multiprocessor for a microsecond. So there are
+    # Ragged rows have many spare blocks, and even an idle CTA holds a multiprocessor for a while. So there are
     # only as many CTAs as full blocks would need, and any further shares go to those in turn.
     shares, wave = blocks * ctas_per_block, card.multiprocessors()
     ctas = min(shares, pl.cdiv(tokens, WIDTH) * ctas_per_block)
