@@ -78,7 +78,7 @@ HOPPER_ONLY = {
     "prefill, mma": {"q_len": 1024, "implementation": "mosaic_mma"},
     "prefill, soft cap": {"q_len": 1024, "logits_soft_cap": 30.0},
     "prefill, window": {"q_len": 1024, "sliding_window": 1000, "num_sink_tokens": 4},
-    "prefill, ragged": {"q_len": 1000, "rows": 4},
+    "prefill, ragged": {"q_len": 200, "rows": 8},
     "prefill, bf16": {"q_len": 1024, "dtype": jnp.bfloat16},
     "prefill, page size 16": {"q_len": 1024, "page_size": 16},
     "prefill, head size 256": {"q_len": 1024, "head_dim": 256},

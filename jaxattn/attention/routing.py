@@ -22,6 +22,7 @@ from jaxattn.device import card
 INVARIANT_WIDTH = 8  # query tokens of a block under batch_invariant, for a backend whose sums vary with that
 ONE, SEVERAL = range(1, 2), range(2, 2**31)  # new tokens of the rows for narrow blocks and for wide ones, in that mode
 SHORT = 32  # new tokens of a row, up to which it takes the decode kernel and not the prefill kernel
+BULK_TOKENS = 4096  # of a packed call; with fewer, copies cost little, and rows of drafts must stay short rows
 DRAFT_TOKENS = 8  # of a row that is one block over a latent cache, whose one head has more queries than fit a CTA
 MIXED_QUERIES = 8  # of a decode CTA beside the prefill kernel; up to here, a row of one token loses no speed
 
@@ -37,6 +38,12 @@ def can_append(
         return False
     is_bundled = kernel.bundle_size(len(q), group, cache.format, options) > 1
     return is_plain and not is_bundled and new.shape[1:] == (1,) and writes.suit_kernels
+
+
+def longest_short_row(shape: tuple[int, ...], rows: int) -> int:
+    """Short rows are copied into blocks. Among many prompt tokens, those should hold a quarter at most."""
+    is_bulk = len(shape) == 1 and shape[0] >= max(BULK_TOKENS, 16 * rows)
+    return min(shape[0] // rows // 4, SHORT) if is_bulk else SHORT
 
 
 class Attended(NamedTuple):
@@ -87,19 +94,14 @@ class Pass:
             return self._decode(ANY_SIZE)
         if not is_ragged:
             return self._prefill(prefill, jax.lax.empty((*self.q.shape[:-1], self.cache.value_dim), self.dtype), SHORT)
-        most, group = self._longest_short_row(), self.q.shape[-2] // self.cache.kv_heads
+        most, group = longest_short_row(self.new.shape, len(self.new.counts)), self.q.shape[-2] // self.cache.kv_heads
         short = self._decode(range(1, most + 1), width=max(1, MIXED_QUERIES // group))
         long = self._prefill(prefill, short.out, most)
         return long.or_else(short)._replace(out=long.out)
 
-    def _longest_short_row(self) -> int:
-        """Short rows are copied into blocks. Among long prompts those should hold at most a quarter of the tokens."""
-        mean = math.prod(self.new.shape) // len(self.new.counts)
-        return min(mean // 4, SHORT) if len(self.new.shape) == 1 and mean >= 16 else SHORT
-
-    def _prefill(self, kernel: PrefillKernel, out: jax.Array, longest_short_row: int) -> Attended:
+    def _prefill(self, kernel: PrefillKernel, out: jax.Array, longest_short: int) -> Attended:
         """Writes the long rows' outputs into `out`."""
-        blocks, unblock = self._blocks(kernel.width, range(longest_short_row + 1, ANY_SIZE.stop))
+        blocks, unblock = self._blocks(kernel.width, range(longest_short + 1, ANY_SIZE.stop))
         out, lse = kernel.attend(self.q, blocks, self.cache, self.options, out)
         return Attended(out, unblock(lse, -math.inf), _is_real(blocks, unblock))
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxattn import KVCache, append_kv, paged_attention, read_kv
+from jaxattn.attention import routing
 from jaxattn.device import card
 from tests import reference
 from tests.problems import Problem, random_trees
@@ -47,9 +48,18 @@ def test_rows_of_any_size_share_a_batch(implementation, monkeypatch, tokens):
     Problem.random(lengths, q_lengths, q_len=129, heads=(2, 1)).check(implementation, tokens)
 
 
-def test_more_rows_than_whole_blocks_take_turns_on_the_thread_blocks(prefill):
+def test_more_rows_than_whole_blocks_take_turns_on_the_thread_blocks(prefill, monkeypatch):
+    monkeypatch.setattr(routing, "BULK_TOKENS", 0)  # so that rows of five tokens are long
     lengths, q_lengths = [300, 9, 70, 140, 40, 5, 0, 33], [60, 9, 1, 20, 40, 4, 0, 5]
     Problem.random(lengths, q_lengths, q_len=60, heads=(2, 1), conditioned=True).check(prefill, tokens=144)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "prompt_tokens", "longest"),
+    [(40, 5, 512, 32), (64, 8, 512, 32), (64, 8, 8192, 32), (256, 2, 8192, 8), (1024, 5, 0, 32), (512, 1, 8192, 4)],
+)
+def test_rows_of_drafts_stay_on_the_decode_kernel(rows, width, prompt_tokens, longest):
+    assert routing.longest_short_row((rows * width + prompt_tokens,), rows) == longest >= width
 
 
 def random_bias(*shape):
