@@ -101,6 +101,10 @@ def spread(x: jax.Array, shape: tuple[int, ...], axis: int, layout: Any = WGMMA)
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), layout)
 
 
+def scale_rows(x: jax.Array, factors: jax.Array) -> jax.Array:
+    return x * spread(factors, x.shape, 0)
+
+
 def iota(shape: tuple[int, ...], axis: int, layout: Any = WGMMA) -> jax.Array:
     """Mosaic (JAX 0.12.1) takes a register's elements to lie along the last axis, which in `MMA_RHS` they do not."""
     assert layout.to_mgpu().vector_dim == -1

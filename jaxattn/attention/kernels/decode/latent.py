@@ -32,7 +32,7 @@ from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.cache.hadamard import PIECE, hadamard_across, piece_signs
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.device import mosaic, rows
-from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
+from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, scale_rows, spread
 
 ROWS, STAGES = 64, 2
 # Of a KV head. Up to 32 leave half of the rows idle, and beat `wide.py` only if their tiles need no converting.
@@ -162,7 +162,7 @@ class LatentCTA(PartitionCTA):
         mosaic.store(smem.vectors.at[self.warpgroup], jnp.maximum(_row_scales(rotary), _row_scales(latent)))
         self.meet()
         scale = jnp.maximum(*(load(smem.vectors.at[i], PER_ROW) for i in range(2)))
-        rotary, latent = (_scale_rows(x, 1 / scale) for x in (rotary, latent))
+        rotary, latent = (scale_rows(x, 1 / scale) for x in (rotary, latent))
         if format.is_conditioned:
             rotary, latent = self.hadamard(rotary), self.hadamard(latent) * BUTTERFLY_SCALE
         pl.when(self.warpgroup == 0)(lambda: mosaic.store(smem.q.rotary, rotary.astype(smem.q.rotary.dtype)))
@@ -185,7 +185,7 @@ class LatentCTA(PartitionCTA):
         values = keys.latent.at[:, self.own_half(self.format.value_dim)]
         if not self.format.is_quantized:
             self.zero_unused_slots(tile, [values.at[:, pl.ds(x, PIECE)] for x in range(0, values.shape[1], PIECE)])
-        out = _scale_rows(out, load(smem.factors, PER_ROW))
+        out = scale_rows(out, load(smem.factors, PER_ROW))
         out = pl.run_state(lambda out: plgpu.wgmma(out, smem.weights, values))(plgpu.ACC.init(out))
         self.meet()
         self.fetch(upcoming, index + STAGES)
@@ -249,8 +249,8 @@ class LatentCTA(PartitionCTA):
         factors = load(self.smem.factors, PER_ROW)
         if self.format.is_conditioned:
             scale = _row_scales(out)
-            out, factors = self.hadamard(_scale_rows(out, 1 / scale)), factors * scale * BUTTERFLY_SCALE
-        return _scale_rows(out, factors), sums.running_max + jnp.log2(total)
+            out, factors = self.hadamard(scale_rows(out, 1 / scale)), factors * scale * BUTTERFLY_SCALE
+        return scale_rows(out, factors), sums.running_max + jnp.log2(total)
 
     def store_signs(self) -> None:
         """For `hadamard`, after the next `meet`. They stay until the next tile's weights replace them."""
@@ -278,10 +278,6 @@ def _products(*pairs: tuple[Ref | jax.Array, Ref]) -> jax.Array:
         return acc[...]
 
     return pl.run_scoped(on_tensor_cores, plgpu.ACC((ROWS, 64), jnp.float32))
-
-
-def _scale_rows(x: jax.Array, factors: jax.Array) -> jax.Array:
-    return x * spread(factors, x.shape, 0)
 
 
 def _row_scales(x: jax.Array) -> jax.Array:

@@ -51,7 +51,8 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
     scratch = Scratch(
         Pipelines.declare(format, CONSUMERS),
         mosaic.swizzled_smem((CONSUMERS, cta_heads, ROWS, channels), operand_dtype(format), format.key_width),
-        *[plgpu.Barrier(num_arrivals=CONSUMERS)] * 2,
+        ping_pong=plgpu.Barrier(num_arrivals=CONSUMERS),
+        finished=plgpu.Barrier(num_arrivals=CONSUMERS),
     )
 
     def place(share: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -84,7 +85,10 @@ def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Result
             def is_used(share: jax.Array) -> jax.Array:
                 return (share < shares) & (look_up(jnp.minimum(share, shares - 1)).steps > 0)
 
-            lax.while_loop(is_used, take, cta) if shares > ctas else work(cta, first)
+            if shares > ctas:
+                lax.while_loop(is_used, take, cta)
+            else:
+                work(cta, first)
 
         def produce(share: jax.Array, own: Share) -> None:
             Producer(own.tiles, smem.pipelines).run(own.block, own.plan, own.steps)

@@ -22,7 +22,7 @@ from jaxattn.attention.scoring import NOWHERE
 from jaxattn.cache.format import TILE
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.device import mosaic, rows
-from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, spread
+from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, scale_rows, spread
 from jaxattn.device.rows import COLUMNS
 
 WIDTH = 128  # query tokens of a block
@@ -125,7 +125,7 @@ class Queries(abc.ABC):
         if self.format.has_hadamard_values:
             out, scale = _normalize_rows(out, q_smem.dtype)
             out, factor = self.hadamard(out, self.format.value_dim, q_smem), factor * scale
-        self.scatter(results.out, head, _scale_rows(out, factor).astype(results.out.dtype), q_smem)
+        self.scatter(results.out, head, scale_rows(out, factor).astype(results.out.dtype), q_smem)
         mosaic.store(results.lse.at[self.block, head, self.own], softmax.running_max + jnp.log2(total))
 
     def scores(
@@ -148,7 +148,7 @@ class Queries(abc.ABC):
             dot_offset = None if gmem.dot_offset is None else self.per_query(gmem.dot_offset.at[self.block, head])
             slope = None if gmem.slopes is None else gmem.slopes[head]
             bias = None if gmem.bias is None else jnp.concatenate([self.bias(head, slot) for slot in slots], axis=1)
-            logits = self.scoring.logits(_scale_rows(dots, dot_scale), *positions(), dot_offset, slope, bias)
+            logits = self.scoring.logits(scale_rows(dots, dot_scale), *positions(), dot_offset, slope, bias)
             return logits, mosaic.full((self.rows,), LOG2_E, PER_ROW)
 
         def mask_each() -> jax.Array:
@@ -179,11 +179,11 @@ class Queries(abc.ABC):
         """A step's weights, which are probabilities times the values' common scale, and the state rescaled to them."""
         log_v_scale = jnp.log2(v_scale)
         new_max = jnp.maximum(softmax.running_max, scores.max(axis=1) * factor + (log_v_scale - LOG2_MAX_WEIGHT))
-        exponents = _scale_rows(scores, factor) + spread(log_v_scale - new_max, scores.shape, 0)
+        exponents = scale_rows(scores, factor) + spread(log_v_scale - new_max, scores.shape, 0)
         if self.has_score_modifier:  # Under a bias such as -1e9, the rounding of the maximum could overflow float16.
             exponents = jnp.minimum(exponents, 15.0)
         weights, rescale = jnp.exp2(exponents), jnp.exp2(softmax.running_max - new_max)
-        out, step_sum = _scale_rows(softmax.out, rescale), rows.partial_sums(weights) * jnp.exp2(-log_v_scale)
+        out, step_sum = scale_rows(softmax.out, rescale), rows.partial_sums(weights) * jnp.exp2(-log_v_scale)
         return weights, Softmax(out, new_max, softmax.running_sum * rescale + step_sum)
 
     def per_query(self, ref: Ref) -> jax.Array:
@@ -203,10 +203,6 @@ def in_two_terms(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     return high, (x - high.astype(jnp.float32)).astype(dtype)
 
 
-def _scale_rows(x: jax.Array, factors: jax.Array) -> jax.Array:
-    return x * spread(factors, x.shape, 0)
-
-
 def _iota_within(step: jax.Array, queries: int) -> jax.Array:
     """`iota((queries, TILE), 1)`, made to depend on `step`. Hoisted out of the loop, it would hold 16 registers."""
     first = lax.optimization_barrier(mosaic.iota((queries, 8), 1) + step * 0)
@@ -218,4 +214,4 @@ def _normalize_rows(x: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Arra
     scale = jnp.maximum(jnp.abs(x).max(axis=1), MIN_SCALE)
     if dtype == jnp.bfloat16:  # It has float32's range, and scaling would round bfloat16 queries a second time.
         return x, scale * 0 + 1
-    return _scale_rows(x, 1 / scale), scale
+    return scale_rows(x, 1 / scale), scale
