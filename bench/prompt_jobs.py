@@ -28,7 +28,9 @@ def timer(attend: Callable, q: np.ndarray, make_caches: Callable, *rows: np.ndar
 
     def measure() -> float:
         first, *rest = jax.device_put((q, make_caches(), *rows))
-        return time_us(threaded(lambda q: chain(q, *rest), first) if calls > 1 else lambda: chain(first, *rest)) / calls
+        call = threaded(lambda q: chain(q, *rest), first) if calls > 1 else lambda: chain(first, *rest)
+        # The host's jitter would show in a queue of under 10 ms.
+        return time_us(call, repeats=max(10, int(1e4 / time_us(call, samples=1)))) / calls
 
     return measure
 

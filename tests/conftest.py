@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn.attention import extend
 from jaxattn.attention.kernels import inline, transpose
+from jaxattn.attention.kernels.prefill import consumer
 from jaxattn.cache import nibbles
 from jaxattn.device import card, rows
 from tests import plain_rows
@@ -120,8 +121,12 @@ def interpreted(monkeypatch):
         monkeypatch.setattr(transpose, name, getattr(plain_rows, f"transpose_{name}"))
     monkeypatch.setattr(inline, "barrier", lambda: None)
     monkeypatch.setattr(inline, "prefetch", lambda gmem: None)
-    for name in ("gather", "scatter", "swap_columns", "partial_sums", "complete_sums"):
+    for name in ("gather", "scatter", "swap_columns", "any_in_warp"):
         monkeypatch.setattr(rows, name, getattr(plain_rows, name))
+    for name in ("partial_sums", "complete_sums", "partial_maxima", "complete_maxima"):
+        monkeypatch.setattr(rows, name, getattr(plain_rows, name))
+    # The race detector takes all of a union for one place, though each consumer keeps to its own half.
+    monkeypatch.setattr(consumer, "RefUnion", lambda *members: members)
     params = plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
     with plgpu.force_gpu_interpret_mode(params), optimised(False):
         yield

@@ -79,6 +79,7 @@ HOPPER_ONLY = {
     "prefill, soft cap": {"q_len": 1024, "logits_soft_cap": 30.0},
     "prefill, window": {"q_len": 1024, "sliding_window": 1000, "num_sink_tokens": 4},
     "prefill, ragged": {"q_len": 200, "rows": 8},
+    "prefill, short rows": {"q_len": 256, "rows": 32, "max_pages": 4},
     "prefill, bf16": {"q_len": 1024, "dtype": jnp.bfloat16},
     "prefill, page size 16": {"q_len": 1024, "page_size": 16},
     "prefill, head size 256": {"q_len": 1024, "head_dim": 256},
@@ -135,6 +136,7 @@ def compile_for(card, pattern="", source=Path(__file__).parents[1]):
 def _layer(dtype=jnp.int8, heads=(32, 8), head_dim=128, page_size=64, q_len=1, is_fresh=False, fused=False, **options):
     """A function, and the shapes of its arguments."""
     (q_heads, kv_heads), batch = heads, options.pop("rows", max(1, 64 // q_len))
+    max_pages = options.pop("max_pages", 64)
     values = {name: options.pop(name) for name in ("value_dim", "latent") if name in options}
 
     def layer(q, cache, page_table, lengths):
@@ -151,7 +153,8 @@ def _layer(dtype=jnp.int8, heads=(32, 8), head_dim=128, page_size=64, q_len=1, i
         ones = np.ones((kv_heads, head_dim), np.float32)
         conditioning = {} if dtype == jnp.bfloat16 else {"key_mean": ones, "key_scale": ones}
         sizes = {"pages": 256, "page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim, **values}
-        q, page_table = jnp.zeros((batch, q_len, q_heads, head_dim), jnp.bfloat16), jnp.zeros((batch, 64), jnp.int32)
+        q = jnp.zeros((batch, q_len, q_heads, head_dim), jnp.bfloat16)
+        page_table = jnp.zeros((batch, max_pages), jnp.int32)
         return q, jaxattn.KVCache.create(dtype=dtype, **sizes, **conditioning), page_table, jnp.ones(batch, jnp.int32)
 
     return layer, jax.eval_shape(arguments)

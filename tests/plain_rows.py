@@ -41,3 +41,15 @@ def partial_sums(x):
 
 def complete_sums(partial):
     return partial * 4
+
+
+def partial_maxima(x):
+    return x.max(axis=1)
+
+
+def complete_maxima(partial):
+    return partial
+
+
+def any_in_warp(by_row):
+    return by_row.any()

@@ -23,6 +23,7 @@ def attention(
         index = np.arange(k.shape[1]) if key_index is None else key_index[row]
         tree = np.tri(count, dtype=bool) if tree_mask is None else np.asarray(tree_mask[row])[:count, :count]
         depth = tree.sum(axis=1) - 1
+        by_head = [np.ascontiguousarray(x[row].swapaxes(0, 1), np.float64) for x in (k, v)]
         for token in range(count if lengths[row] > 0 else 0):
             new = np.clip(index - past, 0, count - 1)
             position = np.where(index < past, index, past + depth[new])
@@ -32,7 +33,8 @@ def attention(
                 seen &= (index < past) | tree[token, new]
             if sliding_window is not None:
                 seen &= (position < num_sink_tokens) | (distance < sliding_window - num_sink_tokens)
-            keys, values = (x[row, seen].astype(np.float64).swapaxes(0, 1) for x in (k, v))
+            is_prefix = seen[: seen.sum()].all()  # which needs no copy
+            keys, values = (x[:, : seen.sum()] if is_prefix else x[:, seen] for x in by_head)
             dots = q[row, token].reshape(len(keys), -1, head_dim) @ keys.mT
             logits = dots.reshape(q_heads, seen.sum()) * (head_dim**-0.5 if scale is None else scale)
             if logits_soft_cap is not None:

@@ -127,7 +127,7 @@ def into_blocks(
     blocks = QueryBlocks(
         q=q,
         first_token=first_token,
-        size=jnp.minimum((column < counts[row, None]).sum(axis=1, dtype=jnp.int32), math.prod(shape) - first_token),
+        size=jnp.minimum(jnp.clip(counts[row] - column[:, 0], 0, width), math.prod(shape) - first_token),
         is_used=is_used,
         positions=positions,
         page_table=batch.page_table if is_regular and shape == column.shape else batch.page_table[row],

@@ -19,17 +19,25 @@ PIECE = 64
 def hadamard(x: jax.Array) -> jax.Array:
     """The transform of the last axis. It is its own inverse."""
     size = x.shape[-1]
-    return jnp.matmul(x, _signs(size, _block(size)), precision="highest") * _block(size) ** -0.5
+    return jnp.matmul(x, _signs(size, _block(size)), precision="highest") * norm(size)
+
+
+def norm(head_dim: int) -> float:
+    """What makes the matrix of signs orthonormal."""
+    return _block(head_dim) ** -0.5
+
+
+def signs_across(pieces: list[jax.Array], head_dim: int) -> list[jax.Array]:
+    """The factor that adds and subtracts whole pieces."""
+    return [
+        functools.reduce(jnp.add, (x if sign > 0 else -x for x, sign in zip(pieces, row, strict=True) if sign))
+        for row in _signs(len(pieces), max(1, _block(head_dim) // PIECE))
+    ]
 
 
 def hadamard_across(pieces: list[jax.Array], head_dim: int) -> list[jax.Array]:
-    """The factor that adds and subtracts whole pieces. It also normalises."""
-    block = _block(head_dim)
-    return [
-        functools.reduce(jnp.add, (x if sign > 0 else -x for x, sign in zip(pieces, row, strict=True) if sign))
-        * block**-0.5
-        for row in _signs(len(pieces), max(1, block // PIECE))
-    ]
+    """The same, with the `norm`."""
+    return [x * norm(head_dim) for x in signs_across(pieces, head_dim)]
 
 
 def piece_signs(head_dim: int) -> jax.Array:

@@ -21,8 +21,10 @@ from jax.extend.mlir.dialects import arith, memref, vector
 from jaxattn.device.mosaic import PER_ROW, WGMMA, Ref
 
 type Index = Sequence[jax.Array | None]
+type Join = Callable[[ir.Value, ir.Value], ir.Value]
 
 COLUMNS = None
+SCALAR = plgpu.Layout.WG_SPLAT(())
 MAX_ACCESS_BYTES = 16
 # JAX 0.11 takes every reference to be written, which can make XLA copy an array that another kernel reads.
 READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
@@ -84,29 +86,33 @@ def partial_sums(x: jax.Array) -> jax.Array:
 
     The results can be scaled and added like any others, until `complete_sums` joins them.
     """
-
-    @plgpu.inline_mgpu(arg_types=[WGMMA], return_type=plgpu.ShapeDtypeStruct(x.shape[:1], x.dtype, PER_ROW))
-    def add_own(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        sums = mgpu.FragmentedArray.splat(mgpu.c(0, x.mlir_dtype), x.shape[:1], PER_ROW.to_mgpu())
-        offsets = register_offsets(x.layout, x.shape)
-        for register, (row,) in register_offsets(sums.layout, sums.shape).items():
-            pair = functools.reduce(arith.addf, (x.registers[i] for i in offsets if offsets[i][0] == row))
-            total = arith.addf(*(vector.extract(pair, [], [i]) for i in range(2)))
-            sums.registers[register] = vector.broadcast(sums.registers[register].type, total)
-        return sums
-
-    return add_own(x)
+    return _reduce_own(arith.addf, x)
 
 
 def complete_sums(partial: jax.Array) -> jax.Array:
-    """Each row's sum, from its `partial_sums`."""
+    return _reduce_lanes(arith.addf, partial)
 
-    def add_lanes(register: ir.Value) -> ir.Value:
-        for distance in (1, 2):
-            register = arith.addf(register, mgpu.utils.shfl_bfly(register, distance))
-        return register
 
-    return map_registers(add_lanes, partial, PER_ROW)
+def partial_maxima(x: jax.Array) -> jax.Array:
+    """As `partial_sums`, for `x.max(axis=1)`."""
+    return _reduce_own(arith.maximumf, x)
+
+
+def complete_maxima(partial: jax.Array) -> jax.Array:
+    return _reduce_lanes(arith.maximumf, partial)
+
+
+def any_in_warp(by_row: jax.Array) -> jax.Array:
+    """Whether it is true in any thread of this warp. Warps may differ in that, so it must not guard a barrier."""
+
+    @plgpu.inline_mgpu(arg_types=[PER_ROW], return_type=plgpu.ShapeDtypeStruct((), jnp.dtype(jnp.int32), SCALAR))
+    def vote(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        own = functools.reduce(arith.ori, (vector.extract(register, [], [0]) for register in x.registers.flat))
+        ptx = "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
+        result = mgpu.utils.inline_ptx(ptx, own, result_types=own.type, convergent=True)
+        return mgpu.FragmentedArray.splat(result, (), is_signed=True)
+
+    return vote(by_row.astype(jnp.int32)) != 0
 
 
 def map_registers(function: Callable[[ir.Value], ir.Value], x: jax.Array, layout: Any) -> jax.Array:
@@ -124,6 +130,29 @@ def map_registers(function: Callable[[ir.Value], ir.Value], x: jax.Array, layout
 def register_offsets(layout: Any, shape: tuple[int, ...]) -> dict[tuple[int, ...], tuple[int, ...]]:
     """For each of a thread's registers, how far its first element is from that of the first register, by axis."""
     return {i: layout.tiling.untile_indices(i) for i in np.ndindex(layout.registers_shape(shape))}
+
+
+def _reduce_own(join: Join, x: jax.Array) -> jax.Array:
+    @plgpu.inline_mgpu(arg_types=[WGMMA], return_type=plgpu.ShapeDtypeStruct(x.shape[:1], x.dtype, PER_ROW))
+    def reduce(context: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        result = mgpu.FragmentedArray.splat(mgpu.c(0, x.mlir_dtype), x.shape[:1], PER_ROW.to_mgpu())
+        offsets = register_offsets(x.layout, x.shape)
+        for register, (row,) in register_offsets(result.layout, result.shape).items():
+            pair = functools.reduce(join, (x.registers[i] for i in offsets if offsets[i][0] == row))
+            total = join(*(vector.extract(pair, [], [i]) for i in range(2)))
+            result.registers[register] = vector.broadcast(result.registers[register].type, total)
+        return result
+
+    return reduce(x)
+
+
+def _reduce_lanes(join: Join, partial: jax.Array) -> jax.Array:
+    def reduce(register: ir.Value) -> ir.Value:
+        for distance in (1, 2):
+            register = join(register, mgpu.utils.shfl_bfly(register, distance))
+        return register
+
+    return map_registers(reduce, partial, PER_ROW)
 
 
 class _Row(NamedTuple):

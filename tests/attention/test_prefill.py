@@ -32,6 +32,16 @@ def test_a_chunk_on_a_prefix_matches_the_reference(prefill, dtype, q_dtype, head
     Problem.random([270], q_len=140, heads=(2, 1), q_dtype=q_dtype, **cache).check(prefill)
 
 
+def test_fewer_tokens_than_one_copy_takes(prefill):
+    Problem.random([90], q_len=40, heads=(2, 1), conditioned=True).check(prefill)
+
+
+def test_rows_outgrow_their_headroom_at_different_steps_or_never(prefill):
+    growth = np.linspace(-0.02, 0.1, 64, dtype=np.float32)  # of a logit, from one key to the next
+    bias = growth[:, None] * np.arange(640, dtype=np.float32)
+    Problem.random([600], q_len=64, heads=(1, 1), bias=bias).check(prefill)
+
+
 @pytest.mark.slow
 def test_whole_blocks_of_an_empty_row_give_zeros(prefill):
     Problem.random([0, 128], q_len=128, heads=(2, 2)).check(prefill)
@@ -72,6 +82,7 @@ def random_bias(*shape):
     [
         slow({"is_causal": False, "sink_logits": np.float32([3, 6]), "scale": 0.07}),
         {"sliding_window": 260, "num_sink_tokens": 3, "page_size": 32},
+        {"sliding_window": 200, "num_sink_tokens": 0},
         {
             "sliding_window": 70,
             "dtype": jnp.bfloat16,
@@ -172,6 +183,13 @@ def test_a_chunk_of_a_128k_prompt_needs_under_a_gigabyte(implementation):
         q, cache, np.zeros((1, 2048), np.int32), rows, rows, implementation=implementation
     ).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1e9
+
+
+@pytest.mark.gpu
+def test_many_short_prompts_on_thread_blocks_that_stay():
+    """They begin at any token, and end in either consumer's half of a block."""
+    lengths = np.random.default_rng(0).integers(33, 300, 24)
+    Problem.random(lengths, lengths, q_len=300, heads=(16, 4), head_dim=128, conditioned=True).check("mosaic", 4500)
 
 
 @pytest.mark.gpu

@@ -13,9 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxattn.attention.kernels.prefill.consumer import CONSUMERS, ROWS, Consumer, Scratch
-from jaxattn.attention.kernels.prefill.dequantize import operand_dtype
-from jaxattn.attention.kernels.prefill.producer import Pipelines, Producer
+from jaxattn.attention.kernels.prefill.consumer import CONSUMERS, Consumer, Scratch
+from jaxattn.attention.kernels.prefill.producer import Producer, Steps
 from jaxattn.attention.kernels.prefill.queries import WIDTH, Operands, Results
 from jaxattn.attention.kernels.tiles import BlockPlan, TileMap
 from jaxattn.attention.scoring import Scoring
@@ -23,6 +22,8 @@ from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.device import card, mosaic
 from jaxattn.device.mosaic import Ref
+
+SHORT_ROW = 512  # keys, up to which a share's start and end take about as long as its steps
 
 
 class Share(NamedTuple):
@@ -40,82 +41,74 @@ def reads(format: CacheFormat) -> bool:
 
 
 def launch(operands: Operands, cache: KVCache, scoring: Scoring, results: Results) -> None:
-    blocks, (tokens, q_heads, channels), format = len(operands.positions), operands.q.shape, cache.format
+    blocks, q_heads = len(operands.blocks), operands.q.shape[1]
     cta_heads = 2 if _pairs_heads(operands, cache, scoring) else 1
     ctas_per_block = q_heads // cta_heads
-    # Ragged rows have many spare blocks, and even an idle CTA holds a multiprocessor for a while. So there are
-    # only as many CTAs as full blocks would need, and any further shares go to those in turn.
-    shares, wave = blocks * ctas_per_block, card.multiprocessors()
-    ctas = min(shares, pl.cdiv(tokens, WIDTH) * ctas_per_block)
-    consumer_registers, producer_registers = _registers(format, cta_heads)
-    scratch = Scratch(
-        Pipelines.declare(format, CONSUMERS),
-        mosaic.swizzled_smem((CONSUMERS, cta_heads, ROWS, channels), operand_dtype(format), format.key_width),
-        ping_pong=plgpu.Barrier(num_arrivals=CONSUMERS),
-        finished=plgpu.Barrier(num_arrivals=CONSUMERS),
-    )
-
-    def place(share: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """A share's block and first head. The last blocks see the most keys, so they start first."""
-        return blocks - 1 - lax.div(share, ctas_per_block), lax.rem(share, ctas_per_block) * cta_heads
-
-    def prefetch_queries(gmem: Operands, share: jax.Array) -> None:
-        """Brings a share's queries into L2. Nothing else runs on its multiprocessor while it waits for them."""
-        block, first_head = place(share)
-        width = min(WIDTH, tokens)
-        first_token = jnp.clip(gmem.tokens[block, 0], 0, tokens - width)
-        plgpu.async_prefetch(gmem.q.at[pl.ds(first_token, width), pl.ds(first_head, cta_heads)])
+    shares, ctas = blocks * ctas_per_block, _count_ctas(operands, cache, ctas_per_block)
+    consumer_registers, producer_registers = _registers(cache.format, cta_heads)
+    scratch = Scratch.declare(cache.format, cta_heads, operands.q.dtype)
 
     def prefill(gmem: Operands, kv_gmem: list[Ref], smem: Scratch) -> None:
         (cta,), warpgroup = mosaic.block_indices(), lax.axis_index("warpgroup")
 
         def look_up(share: jax.Array) -> Share:
-            block, first_head = place(share)
-            kv_head = lax.div(first_head, q_heads // cache.kv_heads)
-            tiles = TileMap(cache, scoring, kv_head, kv_gmem, gmem.page_table, gmem.block_plan)
+            block = blocks - 1 - lax.div(share, ctas_per_block)  # The last see the most keys, so they start first.
+            first_head = lax.rem(share, ctas_per_block) * cta_heads
+            tiles = gmem.tile_map(cache, scoring, kv_gmem, first_head)
             plan = tiles.read_plan(block)
             return Share(tiles, block, first_head, plan, pl.cdiv(plan.tiles, smem.pipelines.step_tiles))
 
-        def for_own_shares(work: Callable[[jax.Array, Share], None], between: Callable[[], None]) -> None:
-            def take(share: jax.Array) -> jax.Array:
-                pl.when(share >= ctas)(between)
-                work(share, look_up(share))
-                return share + ctas
+        def for_own_shares(work: Callable[[Share, Steps], None]) -> jax.Array:
+            """Returns their steps in all."""
 
-            def is_used(share: jax.Array) -> jax.Array:
+            def take(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                share, steps_before = state
+                own = look_up(share)
+                work(own, Steps(steps_before, own.steps))
+                return share + ctas, steps_before + own.steps
+
+            def is_used(state: tuple[jax.Array, jax.Array]) -> jax.Array:
+                share, _ = state
                 return (share < shares) & (look_up(jnp.minimum(share, shares - 1)).steps > 0)
 
+            start = cta, jnp.int32(0)
+            return (lax.while_loop(is_used, take, start) if shares > ctas else take(start))[1]
+
+        def produce(own: Share, steps: Steps) -> None:
+            Producer(own.tiles, smem.pipelines).run(own.block, own.plan, steps)
+
+        def consume(own: Share, steps: Steps) -> None:
+            Consumer(gmem, own.tiles, smem, warpgroup, own.block, own.plan, steps).run(own.first_head, results)
             if shares > ctas:
-                lax.while_loop(is_used, take, cta)
-            else:
-                work(cta, first)
+                plgpu.commit_smem()  # The next queries are copied over the output.
 
-        def produce(share: jax.Array, own: Share) -> None:
-            Producer(own.tiles, smem.pipelines).run(own.block, own.plan, own.steps)
-            if ctas > wave:  # The CTA a wave later starts at about the time that this one ends.
-                pl.when(share + wave < ctas)(lambda: prefetch_queries(gmem, share + wave))
+        has_work = look_up(cta).steps > 0
 
-        def consume(_: jax.Array, own: Share) -> None:
-            Consumer(gmem, own.tiles, smem, warpgroup, own.block, own.plan, own.steps).run(own.first_head, results)
-
-        def release_memory() -> None:
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(smem.finished)
-
-        first = look_up(cta)
-
-        @pl.when((first.steps > 0) & (warpgroup == CONSUMERS))
+        @pl.when(has_work & (warpgroup == CONSUMERS))
         def producer() -> None:
             plgpu.set_max_registers(producer_registers, action="decrease")
-            for_own_shares(produce, between=lambda: plgpu.barrier_wait(smem.finished))
+            steps = for_own_shares(produce)
+            smem.pipelines.keys.drain(steps)
+            smem.pipelines.values.drain(steps)
 
-        @pl.when((first.steps > 0) & (warpgroup < CONSUMERS))
+        @pl.when(has_work & (warpgroup < CONSUMERS))
         def consumer() -> None:
             plgpu.set_max_registers(consumer_registers, action="increase")
-            for_own_shares(consume, between=release_memory)
+            for_own_shares(consume)
 
     sizes = {"blocks": ctas, "warpgroups": CONSUMERS + 1}
     mosaic.launch(prefill, **sizes, barriers=False, scratch_types=[scratch])(operands, cache.strips())
+
+
+def _count_ctas(operands: Operands, cache: KVCache, ctas_per_block: int) -> int:
+    """Any further shares go to these in turn.
+
+    Ragged rows have many spare blocks, and even an idle CTA holds a multiprocessor for a while. So there are only as
+    many as full blocks would need. The card evens out long shares best, by starting a CTA wherever one ends. Short
+    ones gain more if a CTA stays, since its producer then runs ahead into the next share.
+    """
+    ctas = min(len(operands.blocks), pl.cdiv(len(operands.q), WIDTH)) * ctas_per_block
+    return min(ctas, card.multiprocessors()) if operands.max_pages * cache.page_size <= SHORT_ROW else ctas
 
 
 def _pairs_heads(operands: Operands, cache: KVCache, scoring: Scoring) -> bool:

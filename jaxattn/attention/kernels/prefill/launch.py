@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxattn.attention.blocks import QueryBlocks
 from jaxattn.attention.kernels.padding import pad_to, padded_bias, padded_key_scale, query_channels, value_channels
-from jaxattn.attention.kernels.prefill.queries import WIDTH, Operands, Results
+from jaxattn.attention.kernels.prefill.queries import WIDTH, Operands, QueryPlan, Results
 from jaxattn.attention.kernels.tiles import BlockPlan, count_tiles
 from jaxattn.attention.options import Options
 from jaxattn.attention.scoring import Scoring
@@ -34,17 +34,14 @@ class PrefillKernel:
         possible, and so would an output by block.
         """
         scoring, format, channels = options.scoring, cache.format, query_channels(cache.format)
-        q, column = q.reshape(-1, *q.shape[-2:]), jnp.arange(WIDTH)[None]
+        q = q.reshape(-1, *q.shape[-2:])
         blocks, unsort = _shortest_first(blocks, scoring)
         bias = padded_bias(blocks, cache.page_size)
+        plans = *_block_plan(blocks, scoring), *_query_plan(blocks, scoring, cache.page_size)
         operands = Operands(
             q=pad_to(q, 2, channels),
             key_scale=padded_key_scale(cache),
-            tokens=jnp.where(column < blocks.size[:, None], blocks.first_token[:, None] + column, -1),
-            page_table=blocks.page_table,
-            block_plan=_block_plan(blocks, scoring),
-            unmasked_slots=_unmasked_slots(blocks, scoring, cache.page_size),
-            positions=blocks.positions,
+            blocks=jnp.column_stack([*plans, blocks.page_table]),
             slopes=options.alibi_slopes,
             dot_offset=None if blocks.dot_offset is None else blocks.dot_offset.mT,
             bias=None if bias is None else bias.swapaxes(1, 2),
@@ -66,14 +63,13 @@ def _shortest_first(blocks: QueryBlocks, scoring: Scoring) -> tuple[QueryBlocks,
     return jax.tree.map(lambda x: x[order] if len(x) > 1 else x, blocks), lambda x: x[jnp.argsort(order)]
 
 
-def _block_plan(blocks: QueryBlocks, scoring: Scoring) -> jax.Array:
+def _block_plan(blocks: QueryBlocks, scoring: Scoring) -> BlockPlan:
     tiles, skipped = count_tiles(blocks, scoring)
     unused = jnp.zeros_like(tiles)
-    return jnp.stack(BlockPlan(unused, unused, tiles, skipped, *blocks.span, unused), axis=1)
+    return BlockPlan(unused, unused, tiles, skipped, *blocks.span, unused)
 
 
-def _unmasked_slots(blocks: QueryBlocks, scoring: Scoring, page_size: int) -> jax.Array:
-    """The start and end of a range of slots that all of a block's queries see."""
+def _query_plan(blocks: QueryBlocks, scoring: Scoring, page_size: int) -> QueryPlan:
     start, end, dropped = blocks.span
     first, last = blocks.positions[:, 0], blocks.positions.max(axis=1)
     if scoring.is_causal:
@@ -81,4 +77,4 @@ def _unmasked_slots(blocks: QueryBlocks, scoring: Scoring, page_size: int) -> ja
     if scoring.sliding_window is not None:
         start = jnp.maximum(scoring.window_start(last), dropped) - dropped
         start = jnp.maximum(start, scoring.sink_chunks(page_size) * page_size)
-    return jnp.stack([start, end], axis=1)
+    return QueryPlan(blocks.first_token, blocks.size, first, start, end)

@@ -5,6 +5,7 @@ tile is dequantised (dequantize.py), so that the consumers have nothing to do fo
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -28,6 +29,13 @@ from jaxattn.device.mosaic import WGMMA, Ref
 BY_TOKEN = plgpu.Layout.TILED(
     plgpu.Tiling(((TILE, 16), (16, 16), (8, 16), (8,))), warp_dims=(-7,), lane_dims=(-5, -2, -3), vector_dim=-1
 )
+
+
+class Steps(NamedTuple):
+    """Those of one query block. The pipelines count on from the CTA's earlier blocks, so they never run dry."""
+
+    before: jax.Array
+    own: jax.Array
 
 
 class OperandPipeline(NamedTuple):
@@ -67,8 +75,13 @@ class OperandPipeline(NamedTuple):
     def wait(self, step: jax.Array) -> None:
         plgpu.barrier_wait(self.full.at[self.stage(step)])
 
-    def release(self, step: jax.Array, steps: jax.Array) -> None:
-        pl.when(step + self.stages < steps)(lambda: plgpu.barrier_arrive(self.empty.at[self.stage(step)]))
+    def release(self, step: jax.Array) -> None:
+        plgpu.barrier_arrive(self.empty.at[self.stage(step)])
+
+    def drain(self, steps: jax.Array) -> None:
+        """Waits for the last releases, so that the kernel leaves no barrier halfway."""
+        for stage in range(self.stages):
+            pl.when(stage < steps)(functools.partial(plgpu.barrier_wait, self.empty.at[stage]))
 
 
 class Pipelines(NamedTuple):
@@ -106,7 +119,7 @@ class Producer:
     def __init__(self, tiles: TileMap, smem: Pipelines) -> None:
         self.tiles, self.format, self.smem = tiles, tiles.cache.format, smem
 
-    def run(self, block: jax.Array, plan: BlockPlan, steps: jax.Array) -> None:
+    def run(self, block: jax.Array, plan: BlockPlan, steps: Steps) -> None:
         smem = self.smem
 
         def look_up(step: jax.Array) -> list[Tile]:
@@ -118,18 +131,18 @@ class Producer:
                 pipeline.fetch(self.tiles, tile, i)
 
         def produce(step: jax.Array, tiles: list[Tile]) -> list[Tile]:
-            upcoming, unless_last = look_up(step + 1), pl.when(step + 1 < steps)
+            upcoming, unless_last = look_up(step + 1), pl.when(step + 1 < steps.own)
             info = self.wait_for_keys(tiles)
             # The values' factors are read now, since the next keys' copy overwrites all scales.
             factors = [self.factors(i, info) for i in range(len(tiles))]
-            with smem.keys.produce(step) as k_smem:
+            with smem.keys.produce(steps.before + step) as k_smem:
                 for i, (k_factors, _) in enumerate(factors):
                     k_smem[pl.ds(i * TILE, TILE)] = self.k(i, k_factors)
                 for i, field in enumerate(info):
-                    smem.info_smem[smem.keys.stage(step), i] = field
+                    smem.info_smem[smem.keys.stage(steps.before + step), i] = field
             # The fence that ends `produce` also orders our reads of the tiles before the next copies.
             unless_last(lambda: fetch(smem.k_tiles, upcoming))
-            with smem.values.produce(step) as v_smem:
+            with smem.values.produce(steps.before + step) as v_smem:
                 for i, (_, v_factors) in enumerate(factors):
                     v_smem[pl.ds(i * TILE, TILE), pl.ds(0, self.format.value_width)] = self.v(i, tiles[i], v_factors)
             unless_last(lambda: fetch(smem.v_tiles, upcoming))
@@ -138,7 +151,7 @@ class Producer:
         first = look_up(jnp.int32(0))
         fetch(smem.k_tiles, first)
         fetch(smem.v_tiles, first)
-        lax.fori_loop(0, steps, produce, first)
+        lax.fori_loop(0, steps.own, produce, first)
 
     def wait_for_keys(self, tiles: list[Tile]) -> StepInfo:
         for i in range(len(tiles)):

@@ -7,7 +7,8 @@ Queries lie on the tensor cores' rows, and each step of keys takes two 16-bit pr
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,10 @@ from jax.typing import DTypeLike
 from jaxattn.attention.kernels.padding import value_channels
 from jaxattn.attention.kernels.softmax import LOG2_E, LOWEST, reciprocal_or_zero
 from jaxattn.attention.kernels.tiles import BlockPlan, Cursor, TileMap
-from jaxattn.attention.scoring import NOWHERE
+from jaxattn.attention.scoring import NOWHERE, Scoring
 from jaxattn.cache.format import TILE
+from jaxattn.cache.hadamard import norm
+from jaxattn.cache.kv_cache import KVCache
 from jaxattn.cache.quantize import MIN_SCALE
 from jaxattn.device import mosaic, rows
 from jaxattn.device.mosaic import PER_COLUMN, PER_ROW, WGMMA, Ref, load, scale_rows, spread
@@ -27,6 +30,7 @@ from jaxattn.device.rows import COLUMNS
 
 WIDTH = 128  # query tokens of a block
 LOG2_MAX_WEIGHT = 8  # Weights go up to 256 rather than 1, so that float16 keeps more of the small ones.
+HEADROOM = 6  # They may grow by this many more powers of two before a row is rescaled.
 
 
 class Operands(NamedTuple):
@@ -34,14 +38,33 @@ class Operands(NamedTuple):
 
     q: Ref  # [tokens, q_heads, channels]
     key_scale: Ref | None  # [kv_heads, channels], of a conditioned cache
-    tokens: Ref  # [blocks, WIDTH]: the index of each query in `q` and in the output, or -1 for none
-    page_table: Ref  # [blocks, max_pages]
-    block_plan: Ref
-    unmasked_slots: Ref  # [blocks, 2]: the start and end of the slots that all of a block's queries see
-    positions: Ref  # [blocks, WIDTH]
+    blocks: Ref  # for each, a `BlockPlan`, a `QueryPlan` and its pages; XLA makes one table in one launch
     slopes: Ref | None  # [q_heads]
     dot_offset: Ref | None  # [blocks, q_heads, WIDTH]
     bias: Ref | None  # [blocks, q_heads, WIDTH, keys]
+
+    @property
+    def max_pages(self) -> int:
+        return self.blocks.shape[1] - len(BlockPlan._fields) - len(QueryPlan._fields)
+
+    def tile_map(self, cache: KVCache, scoring: Scoring, kv_gmem: list[Ref], head: jax.Array) -> TileMap:
+        """Of this query head."""
+        kv_head = lax.div(head, self.q.shape[1] // cache.kv_heads)
+        return TileMap(cache, scoring, kv_head, kv_gmem, self.blocks.at[:, -self.max_pages :], self.blocks)
+
+
+class QueryPlan(NamedTuple):
+    """A block's tokens, which are consecutive."""
+
+    first_token: jax.Array  # its index in `q` and in the output
+    size: jax.Array
+    position: jax.Array  # of the first; NOWHERE if they are padding
+    unmasked_start: jax.Array  # of the slots that all of them see
+    unmasked_end: jax.Array
+
+    @classmethod
+    def read(cls, gmem: Operands, block: jax.Array) -> Self:
+        return mosaic.load_record(cls, gmem.blocks.at[:, len(BlockPlan._fields) :], block)
 
 
 class Results(NamedTuple):
@@ -50,7 +73,7 @@ class Results(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """A head's online softmax, in base 2."""
+    """A head's online softmax, in base 2. Its running maximum may lag behind the true one by `HEADROOM`."""
 
     out: jax.Array
     running_max: jax.Array
@@ -72,61 +95,79 @@ class Queries(abc.ABC):
     def __post_init__(self) -> None:
         self.format, self.scoring = self.tiles.cache.format, self.tiles.scoring
         self.own, self.scores_shape = pl.ds(self.first_row, self.rows), (self.rows, self.step_tiles * TILE)
-        self.unmasked_start, self.unmasked_end = (self.gmem.unmasked_slots[self.block, i] for i in range(2))
-        self.is_real = load(self.gmem.positions.at[self.block, self.own], PER_ROW) != NOWHERE
+        *_, self.unmasked_start, self.unmasked_end = self.queries
         self.has_score_modifier = self.scoring.has_score_modifier(self.gmem.slopes, self.gmem.bias)
 
+    @property
+    def queries(self) -> QueryPlan:
+        """Read again for each use, since the loop over steps has no registers to keep it in."""
+        return QueryPlan.read(self.gmem, self.block)
+
     @abc.abstractmethod
-    def hadamard(self, x: jax.Array, size: int, q_smem: Ref) -> jax.Array:
-        """The Hadamard transform of each row's `size` channels, on the tensor cores. It may overwrite `q_smem`."""
+    def hadamard(self, xs: Sequence[jax.Array], size: int, q_smem: Ref) -> list[jax.Array]:
+        """The Hadamard transform of each row's `size` channels, but for its `norm`. It may overwrite `q_smem`."""
 
     def tokens(self, layout: Any) -> jax.Array:
-        return load(self.gmem.tokens.at[self.block, self.own], layout.reduce(1))
+        """The index of each row in `q` and in the output, or -1 for none."""
+        first, size, *_ = self.queries
+        return self._count_from(first, size, -1, layout)
+
+    def positions(self) -> jax.Array:
+        _, size, first, *_ = self.queries
+        return self._count_from(first, jnp.where(first == NOWHERE, 0, size), NOWHERE, WGMMA)
+
+    def _count_from(self, first: jax.Array, size: jax.Array, fill: int, layout: Any) -> jax.Array:
+        """Our rows' part of `size` numbers from `first` on. The barriers keep them from being hoisted out of a loop."""
+        row = mosaic.iota((self.rows,), 0, layout.reduce(1)) + lax.optimization_barrier(self.first_row)
+        return lax.optimization_barrier(mosaic.signed(jnp.where(row < size, first + row, fill)))
 
     def gather(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
         """The queries of each head, as the caller gave them."""
-        return self.gather_in(WGMMA, first_head, heads)
+        tokens = jnp.maximum(self.tokens(WGMMA), 0)
+        return [rows.gather(self.gmem.q, (tokens, first_head + i, COLUMNS), WGMMA) for i in range(heads)]
 
-    def gather_in(self, layout: Any, first_head: jax.Array, heads: int) -> list[jax.Array]:
-        tokens = jnp.maximum(self.tokens(layout), 0)
-        return [rows.gather(self.gmem.q, (tokens, first_head + i, COLUMNS), layout) for i in range(heads)]
+    def scatter(self, out_gmem: Ref, first_head: jax.Array, i: int, out: jax.Array) -> None:
+        """Stores the output of the CTA's head `i`. It may overwrite that head's queries."""
+        rows.scatter(out_gmem, (self.tokens(WGMMA), first_head + i, COLUMNS), out, WGMMA)
 
-    def scatter(self, out_gmem: Ref, head: jax.Array, out: jax.Array, q_smem: Ref) -> None:
-        """Stores a head's output. It may overwrite `q_smem`."""
-        rows.scatter(out_gmem, (self.tokens(WGMMA), head, COLUMNS), out, WGMMA)
+    def in_range(
+        self, xs: list[jax.Array], hadamard_size: int | None, q_smem: Ref
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """Each array scaled to fit 16 bits, and transformed if there is a size; and the scales of its rows."""
+        xs, scales = map(list, zip(*(_normalize_rows(x, q_smem.dtype) for x in xs), strict=True))
+        if hadamard_size is None:
+            return xs, scales
+        return self.hadamard(xs, hadamard_size, q_smem), [scale * norm(hadamard_size) for scale in scales]
 
-    def load_q(self, first_head: jax.Array, heads: int) -> list[jax.Array]:
-        """The queries of each head in float32, times the key scale of a conditioned cache."""
+    def start(self, first_head: jax.Array, q_smems: Sequence[Ref]) -> tuple[list[jax.Array], list[Softmax]]:
+        """Leaves each head's queries in shared memory, in the basis of the stored keys.
+
+        Returns their scales, and their softmax before any key.
+        """
         scale_gmem = self.gmem.key_scale
         key_scale = None if scale_gmem is None else load(scale_gmem.at[self.tiles.kv_head], PER_COLUMN)
-        qs = [q.astype(jnp.float32) for q in self.gather(first_head, heads)]
-        return qs if key_scale is None else [q * spread(key_scale, q.shape, 1) for q in qs]
+        qs = [q.astype(jnp.float32) for q in self.gather(first_head, len(q_smems))]
+        qs = qs if key_scale is None else [q * spread(key_scale, q.shape, 1) for q in qs]
+        size = self.format.head_dim if self.format.is_conditioned else None
+        qs, scales = self.in_range(qs, size, q_smems[0])
+        for q, q_smem in zip(qs, q_smems, strict=True):
+            # The maximum is taken before the dots are scaled, so a negative scale's sign goes into the queries.
+            q_smem[...] = (-q if self.scoring.scale < 0 and not self.has_score_modifier else q).astype(q_smem.dtype)
 
-    def store_q(self, q: jax.Array, q_smem: Ref) -> jax.Array:
-        """Leaves a head's queries in `q_smem`, in the basis of the stored keys, and returns each one's scale."""
-        q, scale = _normalize_rows(q, q_smem.dtype)
-        if self.format.is_conditioned:
-            q = self.hadamard(q, self.format.head_dim, q_smem)
-        # The maximum is taken before the dots are scaled, so a negative scale's sign goes into the queries.
-        q_smem[...] = (-q if self.scoring.scale < 0 and not self.has_score_modifier else q).astype(q_smem.dtype)
-        return scale
-
-    def start(self, q_scales: list[jax.Array]) -> tuple[list[jax.Array], list[Softmax]]:
-        """For each head, the scales with 1 for padding, which may hold NaN, and the softmax before any key."""
-        q_scales = [jnp.where(self.is_real, scale, 1.0) for scale in q_scales]
+        scales = [jnp.where(self.positions() == NOWHERE, 1.0, scale) for scale in scales]  # Padding may hold NaN.
         zeros = mosaic.full((self.rows, value_channels(self.format)), 0)
         # The sums start at 0, or at NaN for a query of NaN, so that it gives NaN even if it sees no key.
-        return q_scales, [Softmax(zeros, mosaic.full((self.rows,), LOWEST, PER_ROW), scale * 0) for scale in q_scales]
+        return scales, [Softmax(zeros, mosaic.full((self.rows,), LOWEST, PER_ROW), scale * 0) for scale in scales]
 
-    def write(self, results: Results, head: jax.Array, softmax: Softmax, q_smem: Ref) -> None:
-        """A head's results. It overwrites the head's queries."""
+    def write(self, results: Results, first_head: jax.Array, i: int, softmax: Softmax, q_smem: Ref) -> None:
+        """The results of the CTA's head `i`. It overwrites that head's queries."""
         total = rows.complete_sums(softmax.running_sum)
         out, factor = softmax.out, reciprocal_or_zero(total)
         if self.format.has_hadamard_values:
-            out, scale = _normalize_rows(out, q_smem.dtype)
-            out, factor = self.hadamard(out, self.format.value_dim, q_smem), factor * scale
-        self.scatter(results.out, head, scale_rows(out, factor).astype(results.out.dtype), q_smem)
-        mosaic.store(results.lse.at[self.block, head, self.own], softmax.running_max + jnp.log2(total))
+            (out,), (scale,) = self.in_range([out], self.format.value_dim, q_smem)
+            factor *= scale
+        self.scatter(results.out, first_head, i, scale_rows(out, factor).astype(results.out.dtype))
+        mosaic.store(results.lse.at[self.block, first_head + i, self.own], softmax.running_max + jnp.log2(total))
 
     def scores(
         self, step: jax.Array, head: jax.Array, dots: jax.Array, dot_scale: jax.Array, has_pages: jax.Array
@@ -141,8 +182,8 @@ class Queries(abc.ABC):
 
         def positions() -> tuple[jax.Array, jax.Array]:
             iota = _iota_within(step, self.rows)
-            keys = [tiles.positions_at(tiles.look_up(Cursor(self.block, nth), self.plan), iota, 1) for nth in nths]
-            return self.per_query(gmem.positions.at[self.block]), jnp.concatenate(keys, axis=1)
+            keys = [tiles.positions_at(tiles.look_up(Cursor(self.block, nth)), iota, 1) for nth in nths]
+            return spread(self.positions(), self.scores_shape, 0), jnp.concatenate(keys, axis=1)
 
         if self.has_score_modifier:
             dot_offset = None if gmem.dot_offset is None else self.per_query(gmem.dot_offset.at[self.block, head])
@@ -155,36 +196,60 @@ class Queries(abc.ABC):
             return jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf)
 
         def mask() -> jax.Array:
-            if self.scoring.sliding_window is not None:
+            if self.scoring.sink_chunks(TILE):
                 return mask_each()
-            return lax.cond(has_pages > 0, lambda: self.mask_tails(dots, slots[0]), mask_each)
+            return lax.cond(has_pages > 0, lambda: self.mask_ends(dots, slots[0]), mask_each)
 
         # Nearly every step of a long prompt needs no mask.
         is_unmasked = (self.unmasked_start <= slots[0]) & (slots[-1] + TILE <= self.unmasked_end) & (has_pages > 0)
         scores = lax.cond(is_unmasked, lambda: dots, mask)
         return scores, jnp.maximum(dot_scale * (abs(float(self.scoring.scale)) * LOG2_E), MIN_SCALE)
 
-    def mask_tails(self, dots: jax.Array, first_slot: jax.Array) -> jax.Array:
-        """Without a window or a missing page, a query sees all keys up to some slot, so one comparison masks a dot."""
-        query, shape = load(self.gmem.positions.at[self.block, self.own], PER_ROW), (self.rows, 8)
-        _, seen = self.scoring.keys_seen(query, self.plan.end)
-        end = jnp.minimum(seen.end, mosaic.signed(jnp.where(query != NOWHERE, self.plan.end, 0)))
-        room = spread(end - first_slot, shape, 0) - mosaic.iota(shape, 1)
-        pieces = mosaic.split(dots, dots.shape[1] // 8, axis=1)
-        return jnp.concatenate([jnp.where(room > 8 * i, x, -jnp.inf) for i, x in enumerate(pieces)], axis=1)
+    def mask_ends(self, dots: jax.Array, first_slot: jax.Array) -> jax.Array:
+        """Without sink tokens or a missing page, a query sees one range of slots, so each end takes one comparison."""
+        plan, query, shape = self.tiles.read_plan(self.block), self.positions(), (self.rows, 8)
+        has_window = self.scoring.sliding_window is not None
+        dropped = plan.dropped if has_window else 0
+        _, seen = self.scoring.keys_seen(query, plan.end + dropped)
+        end = jnp.minimum(seen.end, mosaic.signed(jnp.where(query != NOWHERE, plan.end + dropped, 0)))
+
+        def distance_to(position: jax.Array) -> jax.Array:
+            """From each of the step's first eight keys."""
+            return spread(position - (first_slot + dropped), shape, 0) - mosaic.iota(shape, 1)
+
+        pieces, to_end = mosaic.split(dots, dots.shape[1] // 8, axis=1), distance_to(end)
+        pieces = [jnp.where(to_end > 8 * i, x, -jnp.inf) for i, x in enumerate(pieces)]
+        if has_window:
+            to_start = distance_to(seen.start)
+            pieces = [jnp.where(to_start > 8 * i, -jnp.inf, x) for i, x in enumerate(pieces)]
+        return jnp.concatenate(pieces, axis=1)
 
     def update_softmax(
         self, scores: jax.Array, factor: jax.Array, v_scale: jax.Array, softmax: Softmax
     ) -> tuple[jax.Array, Softmax]:
-        """A step's weights, which are probabilities times the values' common scale, and the state rescaled to them."""
+        """A step's weights, which are probabilities times the values' common scale, and the state that has their sum.
+
+        As in FlashAttention-4, a row is rescaled only when it outgrows its headroom, which after the first step is
+        rare. The other steps need neither the shuffles that complete a maximum, nor a pass over the output.
+        """
         log_v_scale = jnp.log2(v_scale)
-        new_max = jnp.maximum(softmax.running_max, scores.max(axis=1) * factor + (log_v_scale - LOG2_MAX_WEIGHT))
-        exponents = scale_rows(scores, factor) + spread(log_v_scale - new_max, scores.shape, 0)
+        own_max = rows.partial_maxima(scores) * factor + (log_v_scale - LOG2_MAX_WEIGHT)
+
+        def outgrows(step_max: jax.Array) -> jax.Array:
+            return step_max - softmax.running_max > HEADROOM
+
+        def rescaled() -> Softmax:
+            step_max = rows.complete_maxima(own_max)
+            new_max = jnp.where(outgrows(step_max), step_max, softmax.running_max)  # A row's neighbours move no bit.
+            rescale = jnp.exp2(softmax.running_max - new_max)
+            return Softmax(scale_rows(softmax.out, rescale), new_max, softmax.running_sum * rescale)
+
+        out, running_max, running_sum = lax.cond(rows.any_in_warp(outgrows(own_max)), rescaled, lambda: softmax)
+        exponents = scale_rows(scores, factor) + spread(log_v_scale - running_max, scores.shape, 0)
         if self.has_score_modifier:  # Under a bias such as -1e9, the rounding of the maximum could overflow float16.
             exponents = jnp.minimum(exponents, 15.0)
-        weights, rescale = jnp.exp2(exponents), jnp.exp2(softmax.running_max - new_max)
-        out, step_sum = scale_rows(softmax.out, rescale), rows.partial_sums(weights) * jnp.exp2(-log_v_scale)
-        return weights, Softmax(out, new_max, softmax.running_sum * rescale + step_sum)
+        weights = jnp.exp2(exponents)
+        return weights, Softmax(out, running_max, running_sum + rows.partial_sums(weights) * jnp.exp2(-log_v_scale))
 
     def per_query(self, ref: Ref) -> jax.Array:
         return spread(load(ref.at[self.own], PER_ROW), self.scores_shape, 0)
