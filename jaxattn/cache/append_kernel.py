@@ -91,12 +91,15 @@ class Writer:
             for gmem in scales_gmem:
                 gmem[strip, slot], gmem[strip, format.strip + slot] = token.k_scale, token.v_scale
 
-    def report(self, place: Place, is_reporter: jax.Array) -> None:
+    def report(self, places_gmem: Ref, is_reporter: jax.Array) -> None:
         """Inside the kernel, sets `cache.overflowed` if need be. One CTA is enough."""
 
-        @pl.when(is_reporter & (place.overflows != 0))
-        def report() -> None:
+        def set_flag() -> None:
             self._overflowed_gmem[0] = jnp.int32(1)
+
+        @pl.when(is_reporter)
+        def report() -> None:
+            pl.when(mosaic.load_record(Place, places_gmem, jnp.int32(0)).overflows != 0)(set_flag)
 
     def finish(self) -> KVCache:
         """After the kernel, the new cache."""

@@ -50,7 +50,7 @@ def write_tokens(cache: KVCache, writes: Writes) -> KVCache:
         if k_scale is not None and v_scale is not None:
             rows.scatter(scales_gmem[0], (strip, slot), k_scale, PER_TOKEN)
             rows.scatter(scales_gmem[0], (strip, format.strip + slot), v_scale, PER_TOKEN)
-        writer.report(mosaic.load_record(Place, places_gmem, jnp.int32(0)), (group == 0) & (head == 0))
+        writer.report(places_gmem, (group == 0) & (head == 0))
 
     mosaic.launch(append, blocks=len(places) // TOKENS * cache.kv_heads)(*writer.kv, places)
     return writer.finish()

@@ -10,6 +10,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxattn.device import card
+
 type Ref = Any
 
 WGMMA = plgpu.Layout.WGMMA  # [rows, columns] as the tensor cores hold it, in tiles of 64 × 8
@@ -33,6 +35,18 @@ def launch(
     if warpgroups > 1:  # Such a kernel must reduce only within warps, and gets the scratch for itself.
         declarations |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
     return plgpu.kernel(body, grid=(blocks,), grid_names=("block",), compiler_params=params, **declarations)
+
+
+def launch_early(*, release_next: bool = False) -> None:
+    """At the top of a kernel, lets Hopper launch it before the last one has ended (programmatic dependent launch).
+
+    With `release_next`, the next kernel may be launched as soon as this one has started. No kernel of XLA's may then
+    read what this one writes, since ptxas is free to move their read-only loads ahead of their wait.
+    """
+    if card.is_hopper():
+        plgpu.griddepcontrol_wait()
+        if release_next:
+            plgpu.griddepcontrol_launch_dependents()
 
 
 def block_indices(*minor_sizes: int) -> list[jax.Array]:

@@ -18,6 +18,7 @@ from jaxattn.device import mosaic
 from jaxattn.device.mosaic import Ref
 
 MAX_LOADS = 33  # partial results in flight; one long row with 8 KV heads has that many splits on an H100
+MAX_TURNS = 8  # entries of the plan that one CTA looks after
 
 type State = tuple[jax.Array, jax.Array, jax.Array]  # the weighted sum, the running maximum and the running sum
 
@@ -59,12 +60,27 @@ def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule:
             mosaic.store(out_gmem.at[block, *place(query)], (out * reciprocal_or_zero(total)).astype(out_gmem.dtype))
             lse_gmem[block, head, query] = running_max + jnp.log2(total)
 
-    def combine(partials_gmem: Results, merges_gmem: Ref) -> None:
-        index, head, nth = mosaic.block_indices(heads, queries // cta_queries)
-        plan = mosaic.load_record(Merge, merges_gmem, index)
-        pl.when(plan.splits != 1)(lambda: merge(partials_gmem, plan, head, nth))
+    # A partition ends within one block at most, so a CTA can look after several and seldom has two to merge.
+    turns = 1 if schedule.fixed_splits else min(MAX_TURNS, pl.cdiv(len(merges), schedule.partitions))
+    stride = pl.cdiv(len(merges), turns)
 
-    ctas = len(merges) * heads * queries // cta_queries
+    def combine(partials_gmem: Results, merges_gmem: Ref) -> None:
+        mosaic.launch_early()
+        first, head, nth = mosaic.block_indices(heads, queries // cta_queries)
+
+        def read(turn: jax.Array | int) -> Merge:
+            index = first + turn * stride
+            plan = mosaic.load_record(Merge, merges_gmem, jnp.minimum(index, len(merges) - 1))
+            return plan._replace(splits=jnp.where(index < len(merges), plan.splits, 1))
+
+        def take(turn: jax.Array, _: None) -> None:
+            plan = read(turn)
+            pl.when(plan.splits != 1)(lambda: merge(partials_gmem, plan, head, nth))
+
+        has_work = functools.reduce(jnp.logical_or, (read(turn).splits != 1 for turn in range(turns)))
+        pl.when(has_work)(lambda: lax.fori_loop(0, turns, take, None))
+
+    ctas = stride * heads * queries // cta_queries
     mosaic.launch(combine, blocks=ctas, barriers=False)(partials, merges)
     return Results(jax.freeze(out_gmem), jax.freeze(lse_gmem))
 

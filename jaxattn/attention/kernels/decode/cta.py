@@ -17,8 +17,8 @@ from jax.experimental import pallas as pl
 from jaxattn.attention.kernels import transpose
 from jaxattn.attention.kernels.decode import hadamard, terms
 from jaxattn.attention.kernels.decode.new_token import NewToken
-from jaxattn.attention.kernels.decode.partition import Keys, PartitionCTA, Progress, Split
-from jaxattn.attention.kernels.decode.softmax import Softmax, WeightedValues
+from jaxattn.attention.kernels.decode.partition import Keys, PartitionCTA, Progress, Split, Write
+from jaxattn.attention.kernels.decode.softmax import Key, Softmax, WeightedValues
 from jaxattn.attention.kernels.softmax import LOG2_E
 from jaxattn.attention.scoring import NOWHERE
 from jaxattn.cache.append_kernel import Place, Token
@@ -71,15 +71,7 @@ class DecodeCTA(PartitionCTA):
     def process_tile(self, split: Split, i: jax.Array, softmax: Softmax, prefetch: Any) -> tuple[Softmax, Any]:
         """Calls `add_tile` on the split's tile `i`, and starts loading a later tile."""
 
-    def attend(self, progress: Progress) -> tuple[jax.Array, jax.Array, Progress]:
-        softmax, after = self.process_split(progress)
-        out, lse = softmax.result()
-        if self.format.has_hadamard_values:
-            matrix, piece_terms = self.hadamard_matrix(), self.smem.piece_terms
-            out = hadamard.transform(out, self.format.value_dim, matrix, piece_terms, self.cores)
-        return out, lse, after
-
-    def process_split(self, progress: Progress) -> tuple[Softmax, Progress]:
+    def attend(self, progress: Progress, write: Write) -> Progress:
         block, done, total = progress.cursor.block, progress.tiles_done, self.partition.tiles
         count, left_in_block, after = self.measure_split(progress)
         by_query = [self.by_query(x, block) for x in (self.gmem.positions, self.gmem.dot_offset, self.gmem.slopes)]
@@ -96,12 +88,19 @@ class DecodeCTA(PartitionCTA):
         start = Softmax.start(self.schedule.channels, sums), progress.prefetch
         new_key = new.score(self.scoring, qs[0], *by_query) if new else None
         softmax, prefetch = lax.fori_loop(0, count, lambda i, carry: self.process_tile(split, i, *carry), start)
+        write(*self.result(softmax, new_key))
+        if new:  # Only now, or the fence in `write` would wait for these stores.
+            new.store(self.head)
+        return Progress(done + count, progress.split + 1, after, prefetch)
+
+    def result(self, softmax: Softmax, new_key: Key | None) -> tuple[jax.Array, jax.Array]:
         if self.format.is_quantized:
             softmax = softmax._replace(out=transpose.deinterleave(softmax.out))
-        if new and new_key:
-            softmax = softmax.add_key(new_key)
-            new.store(self.head)
-        return softmax, Progress(done + count, progress.split + 1, after, prefetch)
+        out, lse = (softmax.add_key(new_key) if new_key else softmax).result()
+        if self.format.has_hadamard_values:
+            matrix, piece_terms = self.hadamard_matrix(), self.smem.piece_terms
+            out = hadamard.transform(out, self.format.value_dim, matrix, piece_terms, self.cores)
+        return out, lse
 
     def load_new_token(self, q_ref: Ref, block: jax.Array, is_own: jax.Array) -> NewToken | None:
         if self.writer is None:

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxattn.attention.kernels import unpack
 from jaxattn.attention.kernels.decode import hadamard, terms
 from jaxattn.attention.kernels.decode.cta import DecodeCTA
-from jaxattn.attention.kernels.decode.partition import Operands, Results, Split
+from jaxattn.attention.kernels.decode.partition import Operands, Results, Split, by_token
 from jaxattn.attention.kernels.decode.softmax import Softmax
 from jaxattn.attention.kernels.decode.stream_k import Footprint, Schedule
 from jaxattn.attention.kernels.inline import BYTE_OPERAND
@@ -69,10 +69,11 @@ class HopperCTA(DecodeCTA):
     @staticmethod
     def scratch(operands: Operands, format: CacheFormat, schedule: Schedule, out_dtype: DTypeLike) -> Scratch:
         columns, channels, dtype = schedule.columns, schedule.channels, format.dtype
+        _, tokens, _, queries, _ = operands.q.shape
         return Scratch(
             pipeline=TilePipeline.declare(format, STAGES),
-            q_smem=plgpu.SMEM((max(columns, operands.q.shape[2]), query_channels(format)), operands.q.dtype),
-            q_loaded=plgpu.Barrier(),
+            q_smem=plgpu.SMEM((max(columns, tokens * queries), query_channels(format)), operands.q.dtype),
+            q_loaded=plgpu.Barrier(num_arrivals=tokens),
             q_terms=terms.buffer(query_channels(format), columns, dtype, contracted=format.key_width),
             weight_terms=terms.buffer(TILE, columns, dtype),
             out_smem=plgpu.RefUnion(*(plgpu.SMEM((columns, channels), x) for x in (out_dtype, jnp.float32))),
@@ -95,8 +96,8 @@ class HopperCTA(DecodeCTA):
         return cursor
 
     def prefetch_q(self, block: jax.Array) -> None:
-        target = self.smem.q_smem.at[pl.ds(0, self.gmem.q.shape[2])]
-        mosaic.tma_load(self.gmem.q.at[block, self.head], target, self.smem.q_loaded)
+        for target, source in by_token(self.smem.q_smem, self.gmem.q, block, self.head):
+            mosaic.tma_load(source, target, self.smem.q_loaded)
 
     def load_q(self, block: jax.Array) -> Ref:
         plgpu.barrier_wait(self.smem.q_loaded)
@@ -135,6 +136,6 @@ class HopperCTA(DecodeCTA):
         out = plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED).astype(out_smem.dtype)
         mosaic.store(out_smem.transpose((1, 0)), out)
         plgpu.commit_smem()
-        for source, target in results.by_token(out_smem, index, self.head):
+        for source, target in by_token(out_smem, results.out, index, self.head):
             plgpu.copy_smem_to_gmem(source, target)
         mosaic.store(results.lse.at[index, self.head], lse)

@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxattn.attention.kernels import inline
-from jaxattn.attention.kernels.decode.partition import Operands, PartitionCTA, Progress, Results, Split
+from jaxattn.attention.kernels.decode.partition import Operands, PartitionCTA, Progress, Results, Split, Write
 from jaxattn.attention.kernels.decode.stream_k import Footprint, Schedule
 from jaxattn.attention.kernels.softmax import LOG2_E, LOWEST, reciprocal_or_zero
 from jaxattn.attention.kernels.tiles import Cursor, Tile
@@ -132,7 +132,7 @@ class LatentCTA(PartitionCTA):
         is_due = (self.warpgroup == 1) & (index < self.partition.tiles)
         pl.when(is_due)(lambda: self.smem.pipeline.fetch(self.tiles, tile, index % STAGES))
 
-    def attend(self, progress: Progress) -> tuple[jax.Array, jax.Array, Progress]:
+    def attend(self, progress: Progress, write: Write) -> Progress:
         block, done = progress.cursor.block, progress.tiles_done
         count, _, after = self.measure_split(progress)
         positions, *modifiers = (
@@ -146,14 +146,15 @@ class LatentCTA(PartitionCTA):
         sums = Sums(mosaic.full((ROWS,), LOWEST, PER_ROW), jnp.where(positions == NOWHERE, 0.0, q_scale * 0))
         start = mosaic.full((ROWS, self.format.value_dim // 2), 0), sums, progress.prefetch
         out, sums, prefetch = lax.fori_loop(0, count, functools.partial(self.process_tile, split), start)
-        return *self.normalize(out, sums), Progress(done + count, progress.split + 1, after, prefetch)
+        write(*self.normalize(out, sums))
+        return Progress(done + count, progress.split + 1, after, prefetch)
 
     def store_q(self, block: jax.Array) -> jax.Array:
         """Leaves the queries in shared memory, in the basis of the tiles, and returns each one's scale."""
         format, smem, own = self.format, self.smem, self.own_half(self.format.value_dim)
 
         def load_part(channels: pl.Slice) -> jax.Array:
-            q = load(self.gmem.q.at[block, self.head, :, channels], WGMMA).astype(jnp.float32)
+            q = load(self.gmem.q.at[block, 0, self.head, :, channels], WGMMA).astype(jnp.float32)
             if self.gmem.key_scale is None:
                 return q
             return q * spread(load(self.gmem.key_scale.at[self.tiles.kv_head, channels], PER_COLUMN), q.shape, 1)

@@ -128,9 +128,10 @@ class DecodeKernel:
         if blocks.tree_positions is not None:
             tree = jnp.pad(in_columns(blocks.tree_positions[:, :, None]), ((0, 0), (0, 0), (TILE, TILE), (0, 0)))
         q = pad_to(by_cta(pad_to(blocks.q, 3, query_channels(format))), 2, schedule.stored_queries)
+        q = q.reshape(count, schedule.heads, schedule.stored_tokens, -1, q.shape[3]).swapaxes(1, 2)
         if writer:  # As one array, the queries, keys and values come from one fusion.
-            kv = (pad_to(x, 2, q.shape[3])[:, :, None] for x in writer.kv)
-            q = jnp.concatenate([q, *kv], axis=2, dtype=jnp.float32)
+            kv = [pad_to(x, 2, q.shape[4])[:, None, :, None] for x in writer.kv]
+            q = jnp.concatenate([q, *kv], axis=3, dtype=jnp.float32)
             blocks = dataclasses.replace(blocks, span=blocks.span._replace(end=jnp.maximum(blocks.span.end - 1, 0)))
         block_plan, partitions, split_tiles, merges = plan(blocks, scoring, schedule)
         operands = Operands(

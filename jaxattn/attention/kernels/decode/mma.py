@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxattn.attention.kernels import inline, transpose, unpack
 from jaxattn.attention.kernels.decode import hadamard, terms
 from jaxattn.attention.kernels.decode.cta import DecodeCTA
-from jaxattn.attention.kernels.decode.partition import Operands, Results, Split
+from jaxattn.attention.kernels.decode.partition import Operands, Results, Split, by_token
 from jaxattn.attention.kernels.decode.softmax import Softmax
 from jaxattn.attention.kernels.decode.stream_k import Footprint, Schedule
 from jaxattn.attention.kernels.padding import query_channels
@@ -120,7 +119,8 @@ class MmaCTA(DecodeCTA):
         mosaic.store(self.smem.v_smem, v)
 
     def load_q(self, block: jax.Array) -> Ref:
-        _copy(self.gmem.q.at[block, self.head], self.smem.transpose_smem.at[pl.ds(0, self.schedule.queries)])
+        for target, source in by_token(self.smem.transpose_smem, self.gmem.q, block, self.head):
+            _copy(source, target)
         return self.smem.transpose_smem
 
     def hadamard_matrix(self) -> jax.Array:
@@ -147,7 +147,7 @@ class MmaCTA(DecodeCTA):
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
         out_smem = self.smem.transpose_smem.at[:, : len(out)]
         mosaic.store(out_smem.transpose((1, 0)), plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED))
-        for source, target in results.by_token(out_smem, index, self.head):
+        for source, target in by_token(out_smem, results.out, index, self.head):
             _copy(source, target)
         mosaic.store(results.lse.at[index, self.head], lse)
 

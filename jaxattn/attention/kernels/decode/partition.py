@@ -1,6 +1,7 @@
 """What the decode kernels share. A CTA (thread block) reads one partition's tiles (stream_k.py)."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,17 +16,20 @@ from jaxattn.attention.kernels.decode.stream_k import Occupancy, Partition, Sche
 from jaxattn.attention.kernels.softmax import LOG2_E
 from jaxattn.attention.kernels.tiles import Cursor, Tile, TileMap
 from jaxattn.attention.scoring import NOWHERE, Scoring
-from jaxattn.cache.append_kernel import Place, Writer
+from jaxattn.cache.append_kernel import Writer
 from jaxattn.cache.format import TILE, CacheFormat
 from jaxattn.cache.kv_cache import KVCache
 from jaxattn.device import mosaic
 from jaxattn.device.mosaic import PER_ROW, WGMMA, Ref, load, spread
 
+type Write = Callable[[jax.Array, jax.Array], None]
+"""Takes a split's normalised output and its log-sum-exp."""
+
 
 class Operands(NamedTuple):
     """The kernel's inputs. Among the last five, a `blocks` or `heads` axis may have size 1."""
 
-    q: Ref  # [blocks, heads, queries, channels]; in a kernel that appends, the new key and value follow the queries
+    q: Ref  # as `Results.out`; in a kernel that appends, the new key and value follow the queries
     key_scale: Ref | None  # [kv_heads, channels], of a conditioned cache
     page_table: Ref  # [blocks, max_pages]
     tile_masks: Ref | None  # [blocks, tiles], of bundles
@@ -54,10 +58,11 @@ class Results(NamedTuple):
             jax.ShapeDtypeStruct((count, schedule.heads, schedule.columns), jnp.float32),
         )
 
-    def by_token(self, out_smem: Ref, index: jax.Array, head: jax.Array) -> list[tuple[Ref, Ref]]:
-        """Each token's rows of a CTA's output, and where they go."""
-        _, tokens, _, queries, _ = self.out.shape
-        return [(out_smem.at[pl.ds(i * queries, queries)], self.out.at[index, i, head]) for i in range(tokens)]
+
+def by_token(smem: Ref, gmem: Ref, index: jax.Array, head: jax.Array) -> list[tuple[Ref, Ref]]:
+    """Each token's rows of a CTA's queries or outputs, in shared memory and in global memory."""
+    _, tokens, _, queries, _ = gmem.shape
+    return [(smem.at[pl.ds(i * queries, queries)], gmem.at[index, i, head]) for i in range(tokens)]
 
 
 class Progress(NamedTuple):
@@ -112,6 +117,8 @@ class PartitionCTA(Occupancy):
         )
 
         def decode(gmem: Operands, kv_gmem: list[Ref], final: Results, partials: Results, smem: Any) -> None:
+            # Only the combine kernel reads the results, but any of XLA's might read a cache that is written.
+            mosaic.launch_early(release_next=writer is None)
             cls(cache, scoring, schedule, gmem, writer.strips if writer else kv_gmem, smem, writer).run(final, partials)
 
         ctas, scratch = schedule.partitions * schedule.heads, cls.scratch(operands, cache.format, schedule, out_dtype)
@@ -148,32 +155,32 @@ class PartitionCTA(Occupancy):
         """Starts loading the partition's first tiles, and returns the first `Progress.prefetch`."""
 
     @abc.abstractmethod
-    def attend(self, progress: Progress) -> tuple[jax.Array, jax.Array, Progress]:
-        """The next split's normalised output and log-sum-exp, and the state after it."""
+    def attend(self, progress: Progress, write: Write) -> Progress:
+        """Gives the next split's result to `write`, and returns the state after it."""
 
     @abc.abstractmethod
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
-        """Stores what `attend` gave."""
+        """Stores a split's result."""
 
     def run(self, final: Results, partials: Results) -> None:
         partition = self.partition
         first = Cursor(partition.block, partition.nth)
         prefetch = self.start_prefetch(first)
 
-        def process_and_write(progress: Progress) -> Progress:
-            out, lse, after = self.attend(progress)
-            plan = self.tiles.read_plan(progress.cursor.block)
+        def write(progress: Progress, out: jax.Array, lse: jax.Array) -> None:
             lax.cond(
-                plan.splits == 1,
+                self.tiles.read_plan(progress.cursor.block).splits == 1,
                 lambda: self.write(final, progress.cursor.block, out, lse, is_partial=False),
                 lambda: self.write(partials, progress.split, out, lse, is_partial=True),
             )
-            return after
 
-        start = Progress(jnp.int32(0), partition.split, first, prefetch)
-        lax.while_loop(lambda progress: progress.tiles_done < partition.tiles, process_and_write, start)
-        if self.writer:
-            self.writer.report(mosaic.load_record(Place, self.gmem.places, jnp.int32(0)), lax.axis_index("block") == 0)
+        if self.writer:  # while the first tiles are on their way
+            self.writer.report(self.gmem.places, lax.axis_index("block") == 0)
+        lax.while_loop(
+            lambda progress: progress.tiles_done < partition.tiles,
+            lambda progress: self.attend(progress, functools.partial(write, progress)),
+            Progress(jnp.int32(0), partition.split, first, prefetch),
+        )
 
     def measure_split(self, progress: Progress) -> tuple[jax.Array, jax.Array, Cursor]:
         """How many tiles the next split has, how many its block has left, and the tile after the split."""

@@ -220,7 +220,8 @@ def _table(columns: tuple[jax.Array, ...]) -> jax.Array:
 
 
 def _containing(starts: jax.Array, index: jax.Array) -> jax.Array:
-    return jnp.searchsorted(starts, index, side="right", method="compare_all") - 1
+    """`searchsorted`, less 1. XLA makes this one launch, and that two."""
+    return (starts[None] <= index[:, None]).sum(axis=1, dtype=jnp.int32) - 1
 
 
 def _fixed_splits(tiles: jax.Array, gap: jax.Array, scoring: Scoring, size: int) -> tuple[jax.Array, jax.Array]:

@@ -108,7 +108,7 @@ class WideCTA(DecodeCTA):
         return cursor
 
     def load_q(self, block: jax.Array) -> Ref:
-        return self.gmem.q.at[block, self.head]
+        return self.gmem.q.at[block, 0, self.head]
 
     def hadamard_matrix(self) -> Ref:
         return self.smem.hadamard_smem
