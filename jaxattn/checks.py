@@ -1,4 +1,4 @@
-"""Checks of numbers, shapes and dtypes, made before anything runs. Each error names the argument and the way out."""
+"""Checks of arguments, made before anything runs. Each error names the argument and the way out."""
 
 import math
 import numbers
@@ -12,6 +12,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 FLOAT_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+def check_bool(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name}={value!r} must be True or False")
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:

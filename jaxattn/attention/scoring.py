@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxattn.cache.format import Window
-from jaxattn.checks import is_number
+from jaxattn.checks import check_bool, is_number
 
 MAX_SOFT_CAP = 1000  # beyond this, the rounding of tanh would show in the logits
 NOWHERE = -(2**30)
@@ -44,8 +43,7 @@ class ScoringOptions:
     def __post_init__(self) -> None:
         if self.scale is not None and not is_number(self.scale):
             raise ValueError(f"scale={self.scale!r} must be a finite Python number; multiply q by a traced scale")
-        if not isinstance(self.is_causal, int | np.bool_):
-            raise ValueError(f"is_causal={self.is_causal!r} must be True or False")
+        check_bool("is_causal", self.is_causal)
         cap = self.logits_soft_cap
         if cap is not None and not (is_number(cap) and 0 < cap <= MAX_SOFT_CAP):
             raise ValueError(

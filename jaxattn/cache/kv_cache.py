@@ -16,7 +16,7 @@ from jaxattn.cache.dtypes import CacheDType, CacheDTypeLike, checked_dtype, dtyp
 from jaxattn.cache.format import CacheFormat, Window
 from jaxattn.cache.quantize import Rounding, check_rounding
 from jaxattn.cache.split import Split
-from jaxattn.checks import check_counts
+from jaxattn.checks import check_bool, check_counts
 from jaxattn.device import mesh
 
 MAX_INDEX = 2**31 - 1
@@ -94,8 +94,7 @@ class KVCache:
         value_dim = head_dim if value_dim is None else value_dim
         check_counts(1, pages=pages, page_size=page_size, kv_heads=kv_heads, head_dim=head_dim, value_dim=value_dim)
         check_rounding(rounding)
-        if latent not in (True, False):
-            raise ValueError(f"{latent=} must be True or False")
+        check_bool("latent", latent)
         if pages * page_size * kv_heads > MAX_INDEX:
             raise ValueError(f"{pages=} × {page_size=} × {kv_heads=} is more than {MAX_INDEX}; use fewer pages")
         split = Split.create(kv_heads, pages, head_axis, row_axis, sequence_axis)

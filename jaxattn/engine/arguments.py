@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from jaxattn.batch import Batch
 from jaxattn.cache import KVCache
+from jaxattn.checks import check_bool
 from jaxattn.engine.placement import Placement
 from jaxattn.models.precision import decoding_copy
 from jaxattn.step import Drafter, DraftModel, Model, Relaxed
@@ -39,8 +40,7 @@ def as_drafter(draft: Model | Drafter | None, relaxed: Relaxed | None, model: Mo
 
 def model_keywords(model: Model, implementation: str | None, batch_invariant: bool) -> tuple[Keywords, Keywords]:
     """Those for the model's `extend`, and those for its `logits`."""
-    if not isinstance(batch_invariant, bool):
-        raise ValueError(f"{batch_invariant=} must be True or False")
+    check_bool("batch_invariant", batch_invariant)
     both: Keywords = (("batch_invariant", True),) if batch_invariant else ()
     keywords = {
         "extend": both if implementation is None else (*both, ("implementation", implementation)),
