@@ -99,20 +99,27 @@ def batch_for(rows: int, most: int) -> int:
     return min(next_power_of_2(int(rows)), most)
 
 
+class _EngineCapacity(Capacity):
+    """An engine finds stop sequences on the host, so its rows have no room for them."""
+
+    @property
+    def stop_sequences(self) -> int:
+        return 0
+
+
 def capacity_for(model: Model, ladder: Ladder, *, max_length: int, **sizes: Any) -> Capacity:
-    """Room in each row for any request of up to `max_length` tokens, except that the host finds stop sequences."""
+    """Room in each row for any request of up to `max_length` tokens."""
     if (batch := ladder.rows[-1]) * max_length > MAX_TOKENS:
         raise ValueError(
             f"{batch} rows of {max_length} tokens are more than {MAX_TOKENS} in all; "
             "lower max_batch, max_length or max_new_tokens"
         )
-    return Capacity(
+    return _EngineCapacity(
         batch=batch,
         max_length=max_length,
         prefill_tokens=ladder.most_tokens,
         max_banned=model.vocab_size,
         max_stop=MAX_STOP,
-        max_stop_sequences=0,
         max_logit_bias=MAX_LOGIT_BIAS,
         max_top_logprobs=MAX_TOP_LOGPROBS,
         **sizes,

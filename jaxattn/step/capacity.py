@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxattn.cache.dtypes import CacheDTypeLike
 from jaxattn.cache.format import Window
-from jaxattn.checks import check_count, check_number
+from jaxattn.checks import check_number
 from jaxattn.step.request import MAX_LENGTH, MAX_TOP_LOGPROBS, Request
 
 MAX_PAGES = 2**31 - 1
@@ -27,7 +27,6 @@ class Capacity:
         max_banned: Banned tokens in a request.
         max_stop: A request's end tokens, its stop sequences, the tokens in each of those, and the tokens that close
             its thinking.
-        max_stop_sequences: A request's stop sequences, if that is not to be `max_stop`. It may be 0.
         max_logit_bias: Tokens in a request's `logit_bias`.
         max_top_logprobs: A request's `top_logprobs`, up to 20.
     """
@@ -40,26 +39,22 @@ class Capacity:
     prefill_tokens: int = 512
     max_banned: int = 16
     max_stop: int = 8
-    max_stop_sequences: int | None = None
     max_logit_bias: int = 16
     max_top_logprobs: int = 0
 
     def __post_init__(self) -> None:
         sizes = "batch", "max_length", "page_size", "prefill_tokens", "max_banned", "max_stop", "max_logit_bias"
-        limits = dict.fromkeys(sizes, MAX_LENGTH)
+        limits = dict.fromkeys(sizes, (1, MAX_LENGTH)) | {"max_top_logprobs": (0, MAX_TOP_LOGPROBS)}
         if self.pages is not None:
-            limits["pages"] = MAX_PAGES
-        for name, limit in limits.items():
-            check_number(name, getattr(self, name), 1, limit, whole=True)
+            limits["pages"] = 1, MAX_PAGES
+        for name, (low, high) in limits.items():
+            check_number(name, getattr(self, name), low, high, whole=True)
             object.__setattr__(self, name, int(getattr(self, name)))  # An array would not be hashable.
-        check_number("max_top_logprobs", self.max_top_logprobs, 0, MAX_TOP_LOGPROBS, whole=True)
-        if self.max_stop_sequences is not None:
-            check_count("max_stop_sequences", self.max_stop_sequences, minimum=0)
 
     @property
     def stop_sequences(self) -> int:
         """The stop sequences that a row has room for."""
-        return self.max_stop if self.max_stop_sequences is None else self.max_stop_sequences
+        return self.max_stop
 
     def pages_for(self, tokens: int) -> int:
         """The pages that `tokens` fill."""
@@ -76,7 +71,9 @@ class Capacity:
     def pool_pages(self, window: Window | None) -> int:
         """Pages in the cache of a layer. With a window, it gets no more than its rows can use."""
         usable = self.batch * self.row_pages(window)
-        return usable if self.pages is None else self.pages if window is None else min(self.pages, usable)
+        if self.pages is None:
+            return usable
+        return self.pages if window is None else min(self.pages, usable)
 
     def chunk_tokens(self, window: Window | None) -> int:
         """How many of a row's waiting tokens get their pages at once: all, or with a window, a chunk that fits."""
@@ -103,7 +100,6 @@ class Capacity:
             "the prompt with max_new_tokens": (request.max_length, "max_length", self.max_length),
             "banned_tokens": (len(request.banned_tokens), "max_banned", self.max_banned),
             "end_tokens, stop_sequences or thinking": (request.max_stop, "max_stop", self.max_stop),
-            "stop_sequences": (len(request.stop_sequences), "max_stop_sequences", self.stop_sequences),
             "logit_bias": (len(request.logit_bias or ()), "max_logit_bias", self.max_logit_bias),
             "top_logprobs": (request.top_logprobs, "max_top_logprobs", self.max_top_logprobs),
         }

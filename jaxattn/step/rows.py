@@ -52,7 +52,7 @@ class Rows(NamedTuple):
     is_constrained: Bool[Array, "*batch"]  # It obeys the step's token mask, and so takes no drafts.
     wants_top: Bool[Array, "*batch"]  # It has `top_logprobs`.
     end_tokens: Int[Array, "*batch max_stop"]
-    stop_sequences: Int[Array, "*batch max_stop_sequences max_stop"]
+    stop_sequences: Int[Array, "*batch stop_sequences max_stop"]
     thinking: Thinking
 
     @property

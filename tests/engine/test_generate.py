@@ -185,7 +185,8 @@ def test_jaxs_strictest_and_widest_settings_change_nothing(draft):
 
 
 def test_sizes_may_be_arrays():
-    assert {Capacity(batch=np.int64(2), max_length=8, pages=jnp.array(4))} == {Capacity(batch=2, max_length=8, pages=4)}
+    from_arrays = Capacity(batch=np.int64(2), max_length=8, pages=jnp.array(4), max_top_logprobs=jnp.array(3))
+    assert {from_arrays} == {Capacity(batch=2, max_length=8, pages=4, max_top_logprobs=3)}
 
 
 @pytest.mark.parametrize("decode", [generate, beam_search])
