@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxattn.batch import token_shape
 from jaxattn.checks import as_broadcastable, as_float_array, as_indices, check_dtype, check_shape
 from jaxattn.packing import token_layout
 
@@ -85,12 +86,9 @@ def sequence_scales(
     """
     x = as_float_array("x", x)
     check_dtype("the cache", dtype, QUANTIZED_DTYPES)
-    if x.ndim not in (3, 4):
-        raise ValueError(
-            f"x has shape {x.shape}; it must be [batch, q_len, kv_heads, head_dim] or [tokens, kv_heads, head_dim]"
-        )
-    counts = as_indices("q_lengths", q_lengths, batch=len(x) if x.ndim == 4 else None)
-    row, _, is_real = token_layout(counts, x.shape[:-2])
+    shape = token_shape("x", x)
+    counts = as_indices("q_lengths", q_lengths, batch=shape[0] if len(shape) == 2 else None)
+    row, _, is_real = token_layout(counts, shape)
     is_counted = is_real[..., None] & jnp.isfinite(x).all(axis=-1)
     by_token = jnp.where(is_counted, jnp.abs(x).max(axis=-1).astype(jnp.float32), 0)
     return absmax_scale(jnp.zeros((len(counts), x.shape[-2]), jnp.float32).at[row].max(by_token), dtype)

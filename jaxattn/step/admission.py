@@ -128,36 +128,47 @@ def _settings(admission: Admission | None, capacity: Capacity) -> Rows:
     status = Status.RUNNING if admission else Status.EMPTY
     admission = admission or _NOBODY
     request, width = admission.request, capacity.max_stop
-    length, limit = len(request.prompt), request.thinking
-
-    def scalars(kind: type, **values: Any) -> dict[str, Any]:
-        return {name: kind(value) for name, value in values.items()}
-
+    prompt_length, limit = len(request.prompt), request.thinking
     stop_sequences: Any = np.full((capacity.stop_sequences, width), -1, np.int32)
-    for slot, sequence in zip(stop_sequences, request.stop_sequences, strict=False):
-        slot[-len(sequence) :] = sequence
-    factors = "temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"
-    return Rows(
-        **_NO_TABLES,
-        end_tokens=_padded(request.end_tokens or (), width),
-        stop_sequences=stop_sequences,
-        key=request_key(admission.seed, request.packed_prompt),  # type: ignore[arg-type]
-        thinking=Thinking(
-            closing=_padded(limit.closing if limit else (), width),
-            **scalars(int, max_tokens=limit.max_tokens if limit else 0, end_token=limit.end_token if limit else 0),
-            **scalars(bool, close_on_end=limit is not None and limit.close_on_end),
-        ),
-        **scalars(int, length=length + len(admission.output), cached=0, reused=length, status=status, rank=0),
-        **scalars(int, thinking_cursor=admission.thinking_cursor, draft_length=FIRST_DRAFT_LENGTH),
-        **scalars(int, prompt_length=length, min_length=length + int(request.min_new_tokens)),
-        **scalars(int, max_length=min(request.max_length, capacity.max_length)),
-        **scalars(int, top_k=request.top_k, banned_count=len(request.banned_tokens)),
-        **scalars(int, biased_count=len(request.logit_bias or ()), score_from=admission.score_from),
-        **scalars(np.uint32, stream=admission.stream),
-        **scalars(float, beam_logprob=0, **{name: getattr(request, name) for name in factors}),
-        **scalars(bool, is_held=admission.is_held, is_constrained=request.constraint is not None),
-        **scalars(bool, wants_top=request.top_logprobs > 0),
-    )
+    for padded, sequence in zip(stop_sequences, request.stop_sequences, strict=False):
+        padded[-len(sequence) :] = sequence
+    thinking: dict[str, Any] = {
+        "max_tokens": int(limit.max_tokens) if limit else 0,
+        "end_token": int(limit.end_token) if limit else 0,
+        "closing": _padded(limit.closing if limit else (), width),
+        "close_on_end": bool(limit and limit.close_on_end),
+    }
+    settings: dict[str, Any] = {
+        "length": prompt_length + len(admission.output),
+        "cached": 0,
+        "reused": prompt_length,
+        "status": int(status),
+        "rank": 0,
+        "is_held": bool(admission.is_held),
+        "thinking_cursor": admission.thinking_cursor,
+        "draft_length": FIRST_DRAFT_LENGTH,
+        "beam_logprob": 0.0,
+        "prompt_length": prompt_length,
+        "score_from": admission.score_from,
+        "min_length": prompt_length + int(request.min_new_tokens),
+        "max_length": min(request.max_length, capacity.max_length),
+        "key": request_key(admission.seed, request.packed_prompt),
+        "stream": np.uint32(admission.stream),
+        "temperature": float(request.temperature),
+        "top_k": int(request.top_k),
+        "top_p": float(request.top_p),
+        "min_p": float(request.min_p),
+        "repetition_penalty": float(request.repetition_penalty),
+        "frequency_penalty": float(request.frequency_penalty),
+        "presence_penalty": float(request.presence_penalty),
+        "banned_count": len(request.banned_tokens),
+        "biased_count": len(request.logit_bias or ()),
+        "is_constrained": request.constraint is not None,
+        "wants_top": bool(request.top_logprobs),
+        "end_tokens": _padded(request.end_tokens or (), width),
+        "stop_sequences": stop_sequences,
+    }
+    return Rows(**settings, **_NO_TABLES, thinking=Thinking(**thinking))
 
 
 _NOBODY = Admission(Request([0]))
@@ -188,7 +199,7 @@ def _from_words[T](words: Int[Array, "group words"], like: T) -> T:
     return jax.tree.unflatten(structure, map(unpack, parts, leaves))
 
 
-def _padded(values: Sequence[int], width: int) -> Any:
+def _padded(values: Sequence[int], width: int) -> np.ndarray:
     padded = np.full(width, -1, np.int32)
     padded[: len(values)] = values
     return padded

@@ -70,9 +70,8 @@ class Forward(NamedTuple):
 
 def run_model(model: Model, state: State, drafter: Drafter | None, *, prefill: bool) -> tuple[State, Forward, Array]:
     """The first half of a step: schedule, draft, and run the model's layers. It also gives all the hidden states."""
-    if [cache.format.window for cache in state.memory.caches] != (
-        windows_of(drafter, state.capacity) if drafter else []
-    ):
+    drafter_windows = windows_of(drafter, state.capacity) if drafter else []
+    if [cache.format.window for cache in state.memory.caches] != drafter_windows:
         raise ValueError("state was made for another drafter; give State.create the same drafter as the step")
     with jax.named_scope("schedule"):
         state, feed = schedule(state, width=step_width(drafter), prefill=prefill)

@@ -84,10 +84,12 @@ class State:
                     self._check(request)
                 except ValueError as error:
                     raise ValueError(f"the request for row {row}: {error}") from None
-        fresh, admissions = seeds.fresh(), dict[int, Admission | None].fromkeys(map(int, requests))
-        for row, request in requests.items():
-            if request is not None:
-                admissions[int(row)] = Admission(request, seeds.of(request.seed, fresh, int(row)), is_held=row in hold)
+        fresh_seed = seeds.fresh()
+
+        def admission(row: int, request: Request) -> Admission:
+            return Admission(request, seeds.of(request.seed, fresh_seed, row), is_held=row in hold)
+
+        admissions = {int(row): None if x is None else admission(int(row), x) for row, x in requests.items()}
         rows, pools = _copy((self.rows, self.pools))  # so that this state stays whole
         rows, pools = admit(rows, pools, self.capacity, admissions)
         return self.replace(rows=rows, pools=pools)
