@@ -93,10 +93,10 @@ class Engine:
         self._shapes = jax.tree.map(jax.typeof, model)
         if isinstance(drafter, DraftModel):
             drafter = dataclasses.replace(drafter, model=self._for_decoding(drafter.model))
-        model = self._for_decoding(WithKeywords(model, *self._keywords)).model
-        plan = sizing.plan(model, drafter, placement, max_length, max_batch, batch_invariant, pages=pages, **sizes)
+        copy = self._for_decoding(WithKeywords(model, *self._keywords))
+        plan = sizing.plan(copy.model, drafter, placement, max_length, max_batch, batch_invariant, pages=pages, **sizes)
         self._capacity, ladder, self._windows = plan
-        program = Sampling(WithKeywords(model, *self._keywords), drafter, relaxed, batch_invariant)
+        program = Sampling(copy, drafter, relaxed, batch_invariant)
         self._loop = Loop(Runner(program, self._capacity, ladder, placement, batch_invariant))
         self._program = self._loop.runner.program.unflatten()  # a copy, since a Flax module can change in place
         self._fresh_seed, self._next_id, self._jobs = seeds.fresh(), 0, 0
@@ -213,8 +213,8 @@ class Engine:
                 text.check(self._program.model.vocab_size, self.max_length)
                 self._capacity.check_pages(text.request, self._windows)
         now, ids = self._loop.runner.clock(), self._take_ids(len(texts))
-        shared = self._program.batch_invariant, now, self._ledger.changed.add
-        scored = [Scored(id, text, *shared) for id, text in zip(ids, texts, strict=True)]
+        as_generated, on_change = self._program.batch_invariant, self._ledger.changed.add
+        scored = [Scored(id, text, as_generated, now, on_change) for id, text in zip(ids, texts, strict=True)]
         try:
             self._loop.will_score = True
             return self._run_job(scored, on_update, progress)

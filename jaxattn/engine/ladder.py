@@ -1,7 +1,8 @@
 """The few shapes that an engine's step is compiled for.
 
 A step costs what its shape costs, however few of its rows and tokens are in use. So an engine moves between several,
-and each one adds to its start-up.
+and each one adds to its start-up. A *rung* is one of the numbers of rows that it has shapes for. A *bulk* step has room
+for many more prompt tokens than the others.
 """
 
 import dataclasses
@@ -54,12 +55,14 @@ class Ladder:
         """`array_bytes` is the mean size of the model's arrays on a device."""
         # A rung must at least halve the rows, and the first must quarter them, to be worth its compilation.
         rows = [rung for rung in RUNGS if rung * (4 if rung == RUNGS[0] else 2) <= batch]
-        has_bulk, is_small = allow_bulk and batch * max_length >= 4 * BULK_TOKENS, array_bytes < SMALL_ARRAY_BYTES
+        has_bulk = allow_bulk and batch * max_length >= 4 * BULK_TOKENS
+        is_small = array_bytes < SMALL_ARRAY_BYTES
+        larger_burst_rows = RUNGS[1] if array_bytes < 4 * SMALL_ARRAY_BYTES else 0
         return cls(
             rows=(*rows, batch),
             prefill_tokens=min(PREFILL_TOKENS, batch * max_length // 2),
-            bulk_tokens=BULK_TOKENS * has_bulk,
-            burst_rows=batch if is_small else RUNGS[1] * (array_bytes < 4 * SMALL_ARRAY_BYTES),
+            bulk_tokens=BULK_TOKENS if has_bulk else 0,
+            burst_rows=batch if is_small else larger_burst_rows,
             is_small=is_small,
             bulk_share=min(max(1 - PREFILL_ARRAY_BYTES / (PREFILL_ARRAY_BYTES + array_bytes), 0.25), 0.75),
         )

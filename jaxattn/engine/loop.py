@@ -68,7 +68,8 @@ class Loop:
         if self._plan and not self.runner.is_ready(self._plan.shape) and self._is_idle():
             self.restart()  # Cancelled tasks do not wait for the compiler.
         if self._scheduler is None and self._is_idle():
-            return self.queue.clear()
+            self.queue.clear()
+            return
         with self._recovering():
             scheduler = self._scheduler = self._scheduler or self._start()
             if self.will_score:
@@ -124,7 +125,7 @@ class Loop:
 
         self._backlog, self._room = 0, np.array([pool.pages for pool in runner.state.pools])
         windows = [pool.window for pool in runner.state.pools]
-        return Scheduler(capacity, windows, capacity.batch // self._rows_per_task, digests)
+        return Scheduler(capacity, windows, self._rows_per_task, digests)
 
     def _supply(self, scheduler: Scheduler) -> None:
         """Give the device as many calls as it may have in flight, if their programs are ready."""
@@ -141,22 +142,26 @@ class Loop:
     def _next_plan(self, scheduler: Scheduler) -> _Plan | None:
         """Take the tasks that can start, and choose a shape. There is no plan if another call would be of no use."""
         ladder, (backlog, room) = self.runner.ladder, self._expected()
-        backlog *= bool(scheduler.running)  # No report follows the cancelling of the last task.
+        if not scheduler.running:  # No report follows the cancelling of the last task.
+            backlog = 0
         # A step that takes any prompts costs a small model a good part of what a full one does.
         may_hold = ladder.is_small and backlog <= ladder.prefill_tokens
         is_holding = may_hold and scheduler.should_hold(self.queue, ladder.most_tokens - backlog, self._held_steps)
-        most_tokens = ladder.most_tokens + ladder.rows[-1] - self._rows_per_task * len(scheduler.running)
-        intake = scheduler.take(self.queue, 0 if is_holding else most_tokens - backlog, room)
+        idle_rows = ladder.rows[-1] - self._rows_per_task * len(scheduler.running)  # They lend their places to prompts.
+        intake = scheduler.take(self.queue, 0 if is_holding else ladder.most_tokens + idle_rows - backlog, room)
         rows = self._rows_per_task * (len(scheduler.running) + len(intake.entries))
         if not rows:
             self.runner.admit(scheduler.place([]))  # The last rows give their pages back.
             return None
+
         steps = scheduler.steps_to_go(self.queue) - sum(call.steps for call in self._calls)
-        if self._calls and steps <= 0 and len(scheduler.taken) == len(scheduler.running) and not self.queue:
+        have_all_started = not self.queue and len(scheduler.taken) == len(scheduler.running)
+        if self._calls and steps <= 0 and have_all_started:  # The calls in flight will finish them.
             return None
         can_wait = bool(self.queue) and not scheduler.has_followers
         may_burst = rows <= ladder.burst_rows and not intake.entries and not scheduler.needs_every_step
-        shape = ladder.choose(rows, backlog + intake.tokens, can_wait=can_wait, steady_steps=may_burst * max(steps, 1))
+        steady_steps = max(steps, 1) if may_burst else 0
+        shape = ladder.choose(rows, backlog + intake.tokens, can_wait=can_wait, steady_steps=steady_steps)
         self._held_steps = self._held_steps + shape.steps if is_holding else 0
         return _Plan(shape, intake)
 
@@ -173,9 +178,9 @@ class Loop:
         if shape.rows != runner.state.capacity.batch:
             runner.resize(shape.rows, scheduler.compact(shape.rows))
         runner.admit(scheduler.place(intake.entries))
-        idle_rows = shape.rows - self._rows_per_task * len(scheduler.running)  # They lend their places to prompts.
-        fed = shape.prefill_tokens and shape.prefill_tokens + idle_rows
-        call = _Call(dict(scheduler.running), shape.steps, intake.tokens - fed, intake.pages)
+        idle_rows = shape.rows - self._rows_per_task * len(scheduler.running)
+        prompt_room = shape.prefill_tokens + idle_rows if shape.prefill_tokens else 0
+        call = _Call(dict(scheduler.running), shape.steps, intake.tokens - prompt_room, intake.pages)
         if shape.steps > 1:
             call.reports = runner.burst(shape.steps)
         else:

@@ -124,7 +124,7 @@ def _score(flat: Flat, state: State, begun: Any, hidden: Any) -> Any:
 
 
 @jax.jit(static_argnames="steps")
-def blank_report(flat: Flat, rows: Rows, pools: Pools, steps: int = 1) -> PendingReports:
+def blank_report(flat: Flat, rows: Rows, pools: Pools, steps: int) -> PendingReports:
     output = flat.unflatten().blank_output(len(rows.length))
     return make_report(jax.tree.map(lambda x: jax.lax.broadcast(x, [steps]), output), rows, pools)
 

@@ -1,4 +1,4 @@
-"""One continuation of a request, as the host follows it."""
+"""Samples: the program that draws their tokens on the device, and each one as the host follows it."""
 
 import dataclasses
 from collections.abc import Callable, MutableSequence

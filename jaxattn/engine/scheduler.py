@@ -1,4 +1,7 @@
-"""Which tasks start when, and in which slots of the batch. The device decides who gets pages (step/schedule.py)."""
+"""Which tasks start when, and where in the batch. The device decides who gets pages (step/schedule.py).
+
+Here a *slot* is a task's place in the batch: one row, or for a beam search a row for each beam.
+"""
 
 import collections
 import dataclasses
@@ -49,12 +52,11 @@ class Entry:
     digests: PageDigests
     cached: int = 0  # Its tokens, as last reported.
     status: int = Status.RUNNING  # Of its first row, likewise.
-    leader: "tuple[Entry, int] | None" = None  # A running task that is computing this many of its tokens.
+    leader: "Entry | None" = None  # A running task that is computing this one's first `shared_tokens`.
+    shared_tokens: int = 0
 
     def must_wait(self) -> bool:
-        return (
-            self.leader is not None and not self.leader[0].task.is_finished and self.leader[0].cached < self.leader[1]
-        )
+        return self.leader is not None and not self.leader.task.is_finished and self.leader.cached < self.shared_tokens
 
 
 @dataclasses.dataclass
@@ -70,7 +72,7 @@ class Scheduler:
     """First come, first served. A task whose prefix another is computing waits for that, and keeps its place.
 
     Args:
-        slots: The most tasks that may run at once. Each takes `capacity.batch // slots` consecutive rows.
+        rows_per_slot: The consecutive rows that each task takes.
         digests: Names the pages of a task's tokens, given the length of its prompt.
     """
 
@@ -78,15 +80,15 @@ class Scheduler:
         self,
         capacity: Capacity,
         windows: Sequence[Window | None],
-        slots: int,
+        rows_per_slot: int,
         digests: Callable[[Sequence[int], int], PageDigests],
     ):
-        self._capacity, self._windows, self._slots, self._digests = capacity, windows, slots, digests
-        self._rows_per_slot = capacity.batch // slots
+        self._capacity, self._windows, self._digests = capacity, windows, digests
+        self._slots, self._rows_per_slot = capacity.batch // rows_per_slot, rows_per_slot
         self.taken: dict[Task, None] = {}  # All that have left the queue, in order, so that no exception loses one.
         self.running: dict[int, Entry] = {}  # By slot, in the order of their start.
         self._waiting: list[Entry] = []
-        self._free_slots = list(range(slots))  # A heap.
+        self._free_slots = list(range(self._slots))  # A heap.
         self._vacated: set[int] = set()  # Slots whose rows may still be running.
         self._computing: dict[Digest, Entry] = {}  # The first running task that started with each page.
         self.prefixes = PrefixCache([capacity.pool_pages(window) for window in windows])
@@ -215,6 +217,6 @@ class Scheduler:
             if digest in self.prefixes:
                 return tokens
             if (leader := self._computing.get(digest)) and leader.cached < tokens:
-                entry.leader = leader, tokens
+                entry.leader, entry.shared_tokens = leader, tokens
                 return None
         return 0

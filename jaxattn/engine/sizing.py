@@ -16,6 +16,7 @@ from jaxattn.device.memory import free_bytes
 from jaxattn.engine.ladder import Ladder
 from jaxattn.engine.placement import Placement
 from jaxattn.step import Capacity, Drafter, Model, Request, State
+from jaxattn.step.decode import step_width
 from jaxattn.step.request import MAX_LENGTH, MAX_LOGIT_BIAS, MAX_STOP, MAX_TOP_LOGPROBS
 
 CPU_BATCH, MAX_BATCH = 64, 4096
@@ -48,7 +49,9 @@ def plan(
     capacity = capacity_for(model, ladder, max_length=length, **sizes)
     budget = Budget(model, drafter, placement, capacity)
     capacity = budget.fit_pages(capacity)
-    return capacity if max_length else budget.fit_length(capacity), ladder, budget.windows
+    if max_length is None:
+        capacity = budget.fit_length(capacity)
+    return capacity, ladder, budget.windows
 
 
 def context_of(model: Model, max_length: int | None) -> int | None:
@@ -82,8 +85,9 @@ def most_rows(model: Model, drafter: Drafter | None, max_batch: int | None, max_
     rows: float = CPU_BATCH
     if placement.platform != "cpu":
         affordable = placement.least(free_bytes) * LOGITS_SHARE / (LOGITS_COPIES * 4 * model.vocab_size)
-        rows = min(DECODING_TOKENS, affordable) / (1 + (drafter.length if drafter else 0))
-    return 1 << max(int(min(rows, MAX_TOKENS / max_length)).bit_length() - 1, 0)
+        rows = min(DECODING_TOKENS, affordable) / step_width(drafter)
+    most = max(int(min(rows, MAX_TOKENS / max_length)), 1)
+    return 1 << (most.bit_length() - 1)  # rounded down to a power of two
 
 
 def array_bytes(weights: Any, placement: Placement) -> float:
