@@ -68,7 +68,7 @@ def random_tokens(*shape, features=FEATURES):
     return np.random.default_rng(1).normal(size=(*shape, features)).astype(np.float32)
 
 
-def reference(layer, x, positions=None, seq_len=None, bias=0):
+def reference(layer, x, positions=None, bias=0):
     """One whole sequence in float64. `positions` is [tokens], or [tokens, pairs] for M-RoPE."""
     weights = {
         ".".join(path): np.asarray(value[...], np.float64) for path, value in nnx.to_flat_state(nnx.state(layer))
@@ -83,7 +83,7 @@ def reference(layer, x, positions=None, seq_len=None, bias=0):
     scale = options.scale or layer.head_dim**-0.5
     if rotary is not None:
         positions = (index if positions is None else positions).reshape(len(x), 1, -1)
-        frequencies = np.asarray(frequencies_of(rotary, seq_len or len(x)), np.float64)
+        frequencies = np.asarray(frequencies_of(rotary, len(x)), np.float64)
         turn = rotary.variant.amplitude(1) * np.exp(1j * positions * frequencies)
         q, k = ((h[..., : len(frequencies)] + 1j * h[..., len(frequencies) :]) * turn for h in (q, k))
         if rotary.query_scaling is not None:

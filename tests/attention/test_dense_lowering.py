@@ -53,8 +53,8 @@ def both_passes(**options):
     return function
 
 
-def lowered(function, arguments, platform="cuda"):
-    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+def lowered(function, arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def chosen(monkeypatch, card, arguments, **options):

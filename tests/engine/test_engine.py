@@ -33,9 +33,9 @@ def drain(engine):
     return completions
 
 
-def small_decoder(seed=0, dtype=jnp.float32):
+def small_decoder():
     sizes = {"vocab_size": VOCAB, "features": 16, "mlp_features": 16, "layers": 1, "q_heads": 1, "kv_heads": 1}
-    return models.Decoder(models.Config(head_dim=64, rotary=None, **sizes), dtype=dtype, rngs=nnx.Rngs(seed))
+    return models.Decoder(models.Config(head_dim=64, rotary=None, **sizes), dtype=jnp.float32, rngs=nnx.Rngs(0))
 
 
 def test_only_rows_that_the_host_stops_cost_a_call_to_empty_them():
@@ -212,7 +212,7 @@ def test_key_conditioning_follows_new_weights_even_if_they_were_changed_in_place
 
 @pytest.mark.parametrize("cache_dtype", [slow(jnp.float32), jnp.int8])
 def test_a_rejected_draft_whose_embedding_is_nan_does_not_end_the_row(cache_dtype):
-    model = small_decoder(dtype=jnp.float32)
+    model = small_decoder()
     model.embed.embedding[...] = model.embed.embedding[...].at[7].set(jnp.nan)
     options = {"max_new_tokens": 12, "banned_tokens": [7], "cache_dtype": cache_dtype}
 
