@@ -53,25 +53,31 @@ class Checkpoint:
         self._is_on_hub = not (self.name and os.path.isdir(self.folder))
         if self._is_on_hub and not isinstance(name_or_folder, str):
             raise CheckpointError(f"{self.name} is not a folder")
+        self._listed: set[str] | None = None  # The hub's files. Offline, the cache may not have their list.
         if self._is_on_hub:
             silent = functools.partial(require("tqdm").tqdm, disable=True)
             with self._hub() as hub:
                 self.folder = Path(hub.snapshot_download(self.name, allow_patterns=_SETTINGS, tqdm_class=silent))
+                self._commit = self.folder.name  # All files come from the same one.
+                with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
+                    self._listed = {file.path for file in hub.get_cached_repo_tree(self.name, revision=self._commit)}
 
     def has(self, file: str) -> bool:
-        """Whether `file` is on this machine."""
-        return (self.folder / file).is_file()
+        """Whether `file` is on this machine, or known to be on the hub."""
+        return (self.folder / file).is_file() or file in (self._listed or ())
 
     def path(self, file: str, advice: str = "") -> Path:
         """Where `file` is on this machine, downloading it first if need be."""
-        self._download(file, is_optional=False)
-        if not self.has(file):
+        path = self.folder / file
+        if self._is_on_hub and not path.is_file() and (self._listed is None or file in self._listed):
+            with self._hub() as hub:
+                hub.hf_hub_download(self.name, file, revision=self._commit)
+        if not path.is_file():
             raise CheckpointError(f"{self.name} has no {file}{advice}")
-        return self.folder / file
+        return path
 
     def optional_json(self, file: str) -> dict[str, Any]:
         """As `json`, but empty if the checkpoint lacks the file."""
-        self._download(file, is_optional=True)
         return self.json(file) if self.has(file) else {}
 
     def json(self, file: str) -> dict[str, Any]:
@@ -95,16 +101,6 @@ class Checkpoint:
             raise CheckpointError(f"{self.folder / _INDEX}: weight_map must map tensors to files in the same folder")
         return [self.path(shard, f", which {_INDEX} lists") for shard in sorted(set(shards.values()))]
 
-    def _download(self, file: str, *, is_optional: bool) -> None:
-        if not self._is_on_hub or self.has(file) or file in _SETTINGS:
-            return
-        errors = require("huggingface_hub.errors")
-        # Offline, a file that is not in the cache looks the same as one that the model does not have.
-        absent = errors.EntryNotFoundError if is_optional else errors.RemoteEntryNotFoundError
-        with self._hub() as hub, contextlib.suppress(absent):
-            # A snapshot's folder is named after its commit, so all files come from the same one.
-            hub.hf_hub_download(self.name, file, revision=self.folder.name)
-
     @contextlib.contextmanager
     def _hub(self) -> Iterator[ModuleType]:
         hub, errors = require("huggingface_hub"), require("huggingface_hub.errors")
@@ -123,7 +119,7 @@ class Checkpoint:
             if isinstance(refusal := error.__cause__, errors.HfHubHTTPError):
                 raise CheckpointError(f"the Hugging Face hub did not serve {self.name}: {refusal}") from error
             raise CheckpointError(
-                f"{self.name} is not a folder or in the local cache, and the Hugging Face hub did not serve it; "
+                f"{self.name} is not a folder or all in the local cache, and the Hugging Face hub did not serve it; "
                 "check the network and HF_HUB_OFFLINE, or give a folder"
             ) from error
         except Exception as error:  # A broken transfer or a full disk, in the words of whichever client the hub uses.

@@ -1,10 +1,13 @@
 """Checkpoints on the hub. No test here opens a connection."""
 
+import hashlib
 import shutil
 from unittest import mock
 
 import huggingface_hub.constants
 import pytest
+from huggingface_hub.utils import httpx
+from huggingface_hub.utils._http import default_client_factory
 
 from jaxattn import models
 from tests.models.chain import llama2_tokenizer
@@ -23,6 +26,74 @@ def snapshot(tmp_path, monkeypatch):
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
     return repository / "snapshots" / COMMIT
+
+
+class Hub:
+    """Answers the real client from a folder, in this process. `faults` gives some files another status."""
+
+    def __init__(self, folder):
+        self.folder, self.faults, self.asked, self.is_down = folder, {}, [], False
+
+    def __call__(self, request):
+        path = request.url.path
+        if "/resolve/" in path:
+            self.asked.append(path.rpartition("/")[2])
+        if self.is_down:
+            raise httpx.ConnectError("no network")
+        files = {file.name: file.read_bytes() for file in self.folder.iterdir()}
+        ids = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if "/tree/" in path:
+            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": ids[name]} for name in files]
+            return httpx.Response(200, json=listing)
+        if "/resolve/" not in path:
+            return httpx.Response(200, json={"id": NAME, "sha": COMMIT})
+        if (name := self.asked[-1]) in self.faults or name not in files:
+            status, code = self.faults.get(name, (404, "EntryNotFound"))
+            return httpx.Response(status, headers={"X-Error-Code": code})
+        return httpx.Response(200, content=files[name], headers={"X-Repo-Commit": COMMIT, "ETag": ids[name]})
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """It has a model and a tokenizer, and the client's cache is empty."""
+    hub = Hub(write_checkpoint(tmp_path / "remote", LLAMA, random_tensors(LLAMA)))
+    llama2_tokenizer().save(str(hub.folder / "tokenizer.json"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(hub)))
+    yield hub
+    huggingface_hub.set_client_factory(default_client_factory)
+
+
+def test_files_that_the_hub_lacks_are_not_waited_for_when_the_network_is_down(hub):
+    models.load_tokenizer(NAME)
+    hub.is_down, hub.asked = True, []
+    assert models.load_tokenizer(NAME).token_to_id("<|end|>") == 3
+    assert hub.asked == []  # The client would try each for 23 seconds.
+
+
+def test_a_file_that_the_hub_fails_to_serve_is_not_taken_for_absent(hub):
+    (hub.folder / "special_tokens_map.json").write_text('{"eos_token": "<|end|>"}')
+    hub.faults["special_tokens_map.json"] = 403, ""
+    with pytest.raises(models.CheckpointError, match=r"did not serve someone/tiny: .*403"):
+        models.load_tokenizer(NAME)
+
+
+def test_a_single_file_on_the_hub_wins_over_a_stale_index(hub):
+    (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "model-0.safetensors"}}')
+    assert models.load(NAME).vocab_size == 50
+
+
+def test_a_gated_model_says_how_to_get_access(hub):
+    hub.faults["config.json"] = 401, "GatedRepo"  # Anyone may list its files.
+    with pytest.raises(models.CheckpointError, match="someone/tiny is gated: ask for access"):
+        models.load(NAME)
+
+
+def test_a_model_on_the_hub_with_weights_in_another_format_says_so(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    with pytest.raises(models.CheckpointError, match="weights in other formats are not read"):
+        models.load(NAME)
 
 
 def test_a_cached_model_loads_quietly_with_no_network(snapshot, capfd):
