@@ -13,6 +13,8 @@ from jaxattn.models.files import TEMPLATES, Checkpoint, CheckpointError, blaming
 
 # What walking parsed JSON raises when its structure is not the expected one.
 _MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
+# The fields of config.json by which transformers chooses and adjusts a tokenizer.
+_HINTS = ("model_type", "tokenizer_class", "transformers_version")
 
 
 def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Any:
@@ -26,8 +28,8 @@ def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Any:
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
     """transformers' tokenizer, with the chat template. No code of the checkpoint's is run."""
     files = _tokenizer_files(checkpoint)
-    model_config = checkpoint.optional_json("config.json")
-    hints = {name: model_config[name] for name in ("model_type", "tokenizer_class") if name in model_config}
+    hints = {name: value for name, value in checkpoint.optional_json("config.json").items() if name in _HINTS}
+    files["config.json"] = json.dumps(hints)  # Without the file, transformers ignores `fix_mistral_regex`.
     with _without_warnings():
         transformers = require("transformers")
         config = transformers.PreTrainedConfig(name_or_path=checkpoint.name, **hints)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 import transformers
-from packaging.version import Version
+from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers.models import WordLevel
 
 from jaxattn import models
 from jaxattn.models.chat import Chat
@@ -54,12 +55,22 @@ def test_a_llama_tokenizer_that_is_not_legacy_puts_no_space_after_special_tokens
     assert ids == transformers.AutoTokenizer.from_pretrained(tmp_path).encode("ok</s>ok")
 
 
-@pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="needs the extra's transformers")
 def test_a_byte_level_tokenizer_survives_being_called_a_llama_tokenizer(tmp_path):
     tokenizer = models.load_tokenizer(
         write_tokenizer(tmp_path, byte_level_tokenizer(), tokenizer_class="LlamaTokenizer")
     )
     assert tokenizer.encode("a b").ids == byte_level_tokenizer().encode("a b").ids
+
+
+@pytest.mark.parametrize(("version", "expected"), [("4.57.3", [1, 2]), ("5.0.0", [3])])
+def test_mistrals_regex_is_mended_where_transformers_mends_it(tmp_path, version, expected):
+    words = ["?", "ok", "Ok", "okOk", *map(str, range(100_000))]  # transformers leaves smaller vocabularies alone
+    tokenizer = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    write_tokenizer(tmp_path, tokenizer, tokenizer_class="PreTrainedTokenizerFast", fix_mistral_regex=True)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral", "transformers_version": version}))
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode("okOk") == expected
+    assert models.load_tokenizer(tmp_path).encode("okOk").ids == expected
 
 
 def test_a_checkpoints_own_tokenizer_code_is_not_run(tmp_path):
