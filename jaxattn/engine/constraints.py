@@ -79,7 +79,9 @@ def _as_lark(name: str, text: str) -> str:
     if name == "json_schema":
         schema = json.loads(text)
         if isinstance(style := schema.get("x-guidance", {}), dict):
-            schema["x-guidance"] = _JSON_STYLE | style
+            # llguidance would insist on our separators even amid free whitespace.
+            is_free = style.get("whitespace_flexible") or style.get("whitespace_pattern")
+            schema["x-guidance"] = style if is_free else _JSON_STYLE | style
         return f"start: %json {json.dumps(schema)}"
     return text
 
@@ -109,9 +111,16 @@ class Constraint:
         """In a row of the mask that `matcher` has filled, put the request's end tokens in place of llguidance's."""
         self.last_mask, words, accept = mask, mask.data, self.vocabulary.eos_token
         may_end = words[accept // 32] >> accept % 32 & 1 and not self.matcher.is_error()
-        for token, is_allowed in ({accept: False} | dict.fromkeys(self.end_tokens, may_end)).items():
+        words[accept // 32] &= ~(1 << accept % 32)
+        for token in self.end_tokens:
             word, bit = divmod(token, 32)
+            is_allowed = may_end or (words[word] >> bit & 1 and self._ends_the_grammar(token))
             words[word] = words[word] & ~(1 << bit) | is_allowed << bit
+
+    def _ends_the_grammar(self, token: int) -> bool:
+        """A grammar can name a special token, such as `<|im_end|>`, as its last."""
+        ending = [token, self.vocabulary.eos_token]
+        return self.vocabulary.is_special_token(token) and self.matcher.validate_tokens(ending) == len(ending)
 
     def explain_no_token(self) -> FinishReason:
         """Why the row was left with nothing to sample."""

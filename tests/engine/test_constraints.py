@@ -141,6 +141,33 @@ def test_a_byte_level_tokenizer_allows_a_token_that_ends_inside_a_character():
     assert {*map(tokenizer.id_to_token, np.flatnonzero(bits[1]))} == {";", ";Ã"}
 
 
+def is_a_whole_match(text, **options):
+    """Whether the masks allow the tokens of `text`, and then the end token `</s>`."""
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(["<|end|>"])
+    size, end = tokenizer.get_vocab_size(), tokenizer.token_to_id("</s>")
+    constraint = constraints.Grammars(tokenizer, size).start(Request([0], end_tokens=[end], **options))
+    for token in [*tokenizer.encode(text).ids, end]:
+        if not int(constraints.token_mask({0: constraint}, 1, size)[0, token // 32]) >> token % 32 & 1:
+            return False
+        constraint.push(token)
+    return True
+
+
+@pytest.mark.parametrize("style", [{}, {"whitespace_flexible": True}, {"whitespace_pattern": r"[ \n]{1,4}"}])
+def test_json_is_spaced_as_json_dumps_does_unless_the_schema_frees_whitespace(style):
+    schema, value = {"type": "object", "x-guidance": style}, {"a": 1, "b": [2, 3]}
+    texts = json.dumps(value), json.dumps(value, separators=",:"), json.dumps(value, indent=1)
+    assert [is_a_whole_match(text, json_schema=schema) for text in texts] == [True, bool(style), bool(style)]
+
+
+def test_a_grammar_may_name_the_end_token_but_only_as_its_last():
+    assert is_a_whole_match("ab", grammar='start: "ab" </s>')
+    assert is_a_whole_match("a<|end|>b", grammar='start: "a" <|end|> "b"')
+    assert not is_a_whole_match("a", grammar='start: "a" </s> "b"')
+    assert not is_a_whole_match("a", grammar='start: "ab" </s>')
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
