@@ -1,7 +1,9 @@
 import dataclasses
 
 import pytest
+import transformers
 
+from jaxattn.models.families import FAMILIES
 from jaxattn.models.hf_config import config_from_hf
 from jaxattn.rotary import Linear, Plain
 from tests.models.checkpoints import LLAMA, SIZES
@@ -31,6 +33,14 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 )
 def test_each_family_has_its_own_rule_for_windows(family, settings, windows):
     assert config_from_hf(SIZES | settings | {"model_type": family}).windows == windows
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_absent_settings_are_those_that_transformers_fills_in(family):
+    sizes = {"vocab_size": 200_000, "hidden_size": 3072, "intermediate_size": 64}
+    sizes |= {"num_hidden_layers": 30, "num_attention_heads": 32}
+    filled = transformers.AutoConfig.for_model(family, **sizes).to_dict()
+    assert config_from_hf(sizes | {"model_type": family}) == config_from_hf(filled)
 
 
 @pytest.mark.parametrize(("family", "head_dim"), [("llama", 8), ("mistral", 8), ("qwen2", 8), ("qwen3", 128)])

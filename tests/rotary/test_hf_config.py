@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from numpy.testing import assert_allclose
 
 from jaxattn.rotary import (
@@ -238,6 +239,34 @@ def test_families_are_read_as_their_own_code_reads_them(model_type, fields, expe
 def test_what_is_not_understood_is_named(fields, message):
     with pytest.raises(ValueError, match=message):
         read(**fields)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "cohere2_moe",
+        "flint",
+        "higgs_audio_v2",
+        "hy_v3",
+        "jetmoe",
+        "kolibri1_1",
+        "lara_mini",
+        "minicpm5_moe",
+        "muse_glimmer_assistant",
+        "solar_open",
+    ],
+)
+def test_an_absent_head_size_is_that_of_transformers(model_type):
+    sizes = {"model_type": model_type, "hidden_size": 6144, "num_attention_heads": 32}
+    rotary = Rotary.from_hf_config(sizes | {"rope_parameters": {"rope_theta": 1e4}})
+    assert rotary.head_dim == transformers.AutoConfig.for_model(model_type, hidden_size=6144).head_dim == 128
+
+
+@pytest.mark.parametrize("model_type", ["higgs_audio_v2", "openai_privacy_filter"])
+def test_a_scaling_that_transformers_would_fill_in_is_asked_for(model_type):
+    assert transformers.AutoConfig.for_model(model_type).rope_parameters["rope_type"] != "default"
+    with pytest.raises(ValueError, match=f"no rope_parameters or rope_scaling, which {model_type} needs"):
+        Rotary.from_hf_config({"model_type": model_type, "rope_theta": 1e4})
 
 
 def test_a_path_is_not_a_config():

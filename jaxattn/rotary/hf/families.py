@@ -17,9 +17,9 @@ _DEFAULTS: list[tuple[str, Any, str]] = [
         "rope_theta",
         1e4,
         "chatglm codegen cohere2 deepseek_v2 deepseek_v3 exaone4 falcon gemma gemma2 glm glm4 glm4_moe gpt_neox "
-        "gpt_neox_japanese gptj granite granitemoe granitemoehybrid internlm2 llama minicpm3 mistral nemotron olmo "
-        "olmo2 olmoe persimmon phi phi3 qwen qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next recurrent_gemma stablelm "
-        "starcoder2 youtu",
+        "gpt_neox_japanese gptj granite granitemoe granitemoehybrid internlm2 llama minicpm3 ministral mistral "
+        "nemotron olmo olmo2 olmoe persimmon phi phi3 qwen qwen2 qwen2_moe qwen3 qwen3_moe qwen3_next recurrent_gemma "
+        "stablelm starcoder2 youtu",
     ),
     ("rope_theta", 1e5, "helium"),
     ("rope_theta", 5e5, "cohere ernie4_5 ernie4_5_moe llama4 olmo3 qwen3_vl qwen3_vl_moe"),
@@ -30,13 +30,15 @@ _DEFAULTS: list[tuple[str, Any, str]] = [
     (
         "head_dim",
         128,
-        "afmoe cosmos3_edge cwm ernie4_5 glm glm4 helium hrm internlm3 iquestcoder kolibri1 laguna llama4 mellum "
-        "minimax_m2 minimax_m3_vl ministral3 molmo2 molmo3 muse_glimmer qwen2_5_omni_talker qwen3 qwen3_vl seed_oss "
-        "zaya",
+        "afmoe cohere2_moe cosmos3_edge cwm ernie4_5 flint glm glm4 helium higgs_audio_v2 hrm hy_v3 internlm3 "
+        "iquestcoder kolibri1 kolibri1_1 laguna lara_mini llama4 mellum minicpm5_moe minimax_m2 minimax_m3_vl "
+        "ministral3 molmo2 molmo3 muse_glimmer muse_glimmer_assistant qwen2_5_omni_talker qwen3 qwen3_vl seed_oss "
+        "solar_open zaya",
     ),
     ("head_dim", 192, "mimo_v2_flash"),
     ("head_dim", 256, f"gemma gemma2 {_GEMMA_3} {_GEMMA_4} {_QWEN_3_5} qwen3_next"),
     ("head_dim", 256, "dory t5_gemma_module vaultgemma"),
+    ("kv_channels", 128, "jetmoe"),
     ("global_head_dim", 512, _GEMMA_4),
     ("qk_rope_head_dim", 32, "axk2 minicpm3"),
     (
@@ -72,7 +74,17 @@ _DEFAULTS: list[tuple[str, Any, str]] = [
 UNSUPPORTED = {"deepseek_v4", "ernie4_5_vl_moe", "hunyuan_vl", "nanochat", "neomme", "zamba2"}
 
 # Where their config has no dict of rotary settings, these are not plain: their code fills in a scaling.
-SCALED_BY_DEFAULT = {"apertus", "apertus1p5", "cwm", "gpt_oss", "ministral3", "mistral4", "mistral_large4"}
+SCALED_BY_DEFAULT = {
+    "apertus",
+    "apertus1p5",
+    "cwm",
+    "gpt_oss",
+    "higgs_audio_v2",
+    "ministral3",
+    "mistral4",
+    "mistral_large4",
+    "openai_privacy_filter",
+}
 
 SCALE_ONLY_FULL_LAYERS = {*_GEMMA_3.split(), "olmo3"}
 ROTATE_ONLY_SLIDING_LAYERS = {"afmoe", "cohere2", "cohere2_moe", "flint", "kolibri1_1"}
