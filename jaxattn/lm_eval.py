@@ -12,7 +12,7 @@ import jax
 from jax.typing import DTypeLike
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import maybe_truncate, normalize_gen_kwargs
+from lm_eval.models.utils import handle_stop_sequences, maybe_truncate, normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxattn import Completion, Engine, models
@@ -41,7 +41,7 @@ class JaxattnLM(TemplateLM):
         tokenizer: A name, a folder, or one of transformers' tokenizers. The default is that of `pretrained`.
         dtype: Of the weights that it loads.
         max_length: The most tokens that the model sees at once. The default is its context.
-        add_bos_token: Whether to add the tokenizer's special tokens to a text. By default it does.
+        add_bos_token: Whether a text starts with the tokenizer's first token. By default the tokenizer decides.
         device, batch_size, max_batch_size, trust_remote_code: The harness may pass these to any model, and they are
             ignored. The engine chooses for itself, and no code of a checkpoint's is run.
         engine_options: The keywords of `Engine`, such as `cache_dtype` and `max_batch`.
@@ -53,7 +53,7 @@ class JaxattnLM(TemplateLM):
         tokenizer: Any = None,
         dtype: DTypeLike = "bfloat16",
         max_length: int | None = None,
-        add_bos_token: bool = True,
+        add_bos_token: bool | None = None,
         device: object = None,
         batch_size: object = None,
         max_batch_size: object = None,
@@ -73,6 +73,13 @@ class JaxattnLM(TemplateLM):
             raise ValueError(
                 f"tokenizer is a {type(tokenizer).__name__}; give a name, a folder or one of transformers'"
             )
+        if self.prefix_token_id is None:
+            raise ValueError(
+                f"tokenizer={tokenizer!s:.60} has no bos_token or eos_token to put before a text; "
+                "name one in its tokenizer_config.json"
+            )
+        if is_named and add_bos_token:  # As in the `hf` model, a tokenizer that the caller made is left as it is.
+            self.tokenizer.add_bos_token = True
         self._tokenizer_name = os.fspath(tokenizer) if is_named else tokenizer.name_or_path
         model = models.load(pretrained, dtype=dtype) if isinstance(pretrained, str | os.PathLike) else pretrained
         self.max_length = sizing.context_of(model, max_length) or sizing.DEFAULT_LENGTH
@@ -104,7 +111,7 @@ class JaxattnLM(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:  # A chat template writes the first token itself.
             has_prefix = string.startswith(self.tokenizer.decode(self.prefix_token_id))
-            add_special_tokens = self._add_bos_token and not has_prefix
+            add_special_tokens = self._add_bos_token in (None, True) and not has_prefix
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
@@ -154,7 +161,9 @@ class JaxattnLM(TemplateLM):
             options.setdefault("temperature", 1.0)
         if options.get("num_beams") == 1:
             del options["num_beams"]
-        until, most = tuple(text for text in options.pop("until") if text), options.pop("max_gen_toks")
+        # A model of the caller's own need not have the tokenizer's end token among its own.
+        until = [text for text in handle_stop_sequences(options.pop("until"), self.tokenizer.eos_token) if text]
+        most = options.pop("max_gen_toks")
         if most >= self.max_length:
             raise ValueError(f"max_gen_toks={most} leaves no room for a prompt under max_length={self.max_length}")
         prompt, _ = maybe_truncate(self.tok_encode(context) or [self.prefix_token_id], most, self.max_length)

@@ -1,12 +1,14 @@
 """The harness's three kinds of request, against the dense model. bench/harness.py compares a trained one."""
 
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
 import lm_eval
 import numpy as np
 import pytest
+import transformers
 from lm_eval.api.instance import Instance
 
 from bench import harness
@@ -54,6 +56,36 @@ def test_until_and_stop_both_apply_and_repeats_differ_under_one_seed(tmp_path):
     assert generate(":", until=["5"], stop="never") == generate(":", until=["never"], stop=["5"]) == [" "]
     first, again = (generate("m", repeats=3, do_sample=True, seed=1) for _ in range(2))  # letters at random
     assert (first, len(set(first))) == (again, 3)
+
+
+def test_generation_stops_at_the_tokenizers_end_token_whatever_the_models_are(tmp_path):
+    model = models.load(write_chain(tmp_path, [":", "ok", "<|end|>"]), jnp.float32)
+    assert IDS["<|end|>"] not in model.end_tokens
+    tokenizer = transformers.TokenizersBackend(tokenizer_file=str(tmp_path / "tokenizer.json"), eos_token="<|end|>")
+    harness_model = JaxattnLM(model, tokenizer, cache_dtype="float32", max_batch=2, max_length=CONTEXT)
+    assert harness_model.generate_until([Instance("generate_until", {}, (":", {"max_gen_toks": 8}), 0)]) == ["ok"]
+
+
+@pytest.mark.parametrize("is_usual", [False, True])
+@pytest.mark.parametrize("add_bos_token", [None, False, True])
+def test_add_bos_token_overrules_the_tokenizer_as_in_the_hf_model(tmp_path, add_bos_token, is_usual):
+    path = write_chain(tmp_path, tokenizer_config=TOKENIZER_CONFIG) / "tokenizer.json"
+    if not is_usual:
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": None}))
+    model = JaxattnLM(tmp_path, add_bos_token=add_bos_token, max_batch=2, max_length=CONTEXT)
+    given = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
+    expected = [IDS["<s>"]] * given.get("add_bos_token", is_usual) + [IDS["▁ok"]]
+    assert (
+        model.tok_encode("ok")
+        == transformers.TokenizersBackend.from_pretrained(tmp_path, **given).encode("ok")
+        == expected
+    )
+    assert model.tok_encode("<s>ok").count(IDS["<s>"]) == 1
+
+
+def test_a_tokenizer_with_nothing_to_put_before_a_text_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="has no bos_token or eos_token"):
+        JaxattnLM(write_chain(tmp_path))
 
 
 def test_an_unknown_argument_is_refused_before_anything_is_loaded():
