@@ -79,6 +79,7 @@ HOPPER_ONLY = {
     "prefill, soft cap": {"q_len": 1024, "logits_soft_cap": 30.0},
     "prefill, window": {"q_len": 1024, "sliding_window": 1000, "num_sink_tokens": 4},
     "prefill, ragged": {"q_len": 200, "rows": 8},
+    "prefill, ragged, window": {"q_len": 200, "rows": 8, "sliding_window": 1000},
     "prefill, short rows": {"q_len": 256, "rows": 32, "max_pages": 4},
     "prefill, bf16": {"q_len": 1024, "dtype": jnp.bfloat16},
     "prefill, page size 16": {"q_len": 1024, "page_size": 16},

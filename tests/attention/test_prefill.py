@@ -139,6 +139,12 @@ def test_missing_pages_and_wrong_lengths_stay_out_of_the_sums(prefill):
     assert reference.relative_error(out[2], problem.expected()[0][2]) <= 4e-3
 
 
+def test_an_empty_row_gives_zeros_whatever_its_dropped_pages(prefill):
+    problem = Problem.random([128] * 2, q_len=40, heads=(1, 1), sliding_window=100)
+    problem.lengths[:], problem.options["dropped_pages"] = 0, np.int32([2**24 + 1, 2**31 - 1])
+    assert not problem.run(prefill)[0].any()
+
+
 @pytest.mark.slow
 def test_a_row_of_nan_leaves_its_neighbours_alone(prefill):
     problem = Problem.random([150, 150], [40, 40], q_len=40, heads=(1, 1))

@@ -60,7 +60,7 @@ def merge_splits(final: Results, partials: Results, merges: jax.Array, schedule:
             mosaic.store(out_gmem.at[block, *place(query)], (out * reciprocal_or_zero(total)).astype(out_gmem.dtype))
             lse_gmem[block, head, query] = running_max + jnp.log2(total)
 
-    # A partition ends within one block at most, so a CTA can look after several and seldom has two to merge.
+    # A partition ends within one block at most, so most entries have nothing to merge, and a CTA takes several.
     turns = 1 if schedule.fixed_splits else min(MAX_TURNS, pl.cdiv(len(merges), schedule.partitions))
     stride = pl.cdiv(len(merges), turns)
 

@@ -6,6 +6,7 @@ memory rearranges the tile into the layout that `mma` wants. Mosaic inserts the 
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -119,8 +120,8 @@ class MmaCTA(DecodeCTA):
         mosaic.store(self.smem.v_smem, v)
 
     def load_q(self, block: jax.Array) -> Ref:
-        for target, source in by_token(self.smem.transpose_smem, self.gmem.q, block, self.head):
-            _copy(source, target)
+        targets, sources = zip(*by_token(self.smem.transpose_smem, self.gmem.q, block, self.head), strict=True)
+        _copy(sources, targets)
         return self.smem.transpose_smem
 
     def hadamard_matrix(self) -> jax.Array:
@@ -147,8 +148,7 @@ class MmaCTA(DecodeCTA):
     def write(self, results: Results, index: jax.Array, out: jax.Array, lse: jax.Array, is_partial: bool) -> None:
         out_smem = self.smem.transpose_smem.at[:, : len(out)]
         mosaic.store(out_smem.transpose((1, 0)), plgpu.layout_cast(out, plgpu.Layout.WGMMA_TRANSPOSED))
-        for source, target in by_token(out_smem, results.out, index, self.head):
-            _copy(source, target)
+        _copy(*zip(*by_token(out_smem, results.out, index, self.head), strict=True))
         mosaic.store(results.lse.at[index, self.head], lse)
 
     def copy_layout(self, gmem: Ref) -> Any:
@@ -157,5 +157,8 @@ class MmaCTA(DecodeCTA):
         return mosaic.coalesced_layout(gmem.shape[1:], self.format.bits)
 
 
-def _copy(source: Ref, target: Ref) -> None:
-    mosaic.store(target, mosaic.load(source, mosaic.vector_layout(source.shape[-1])).astype(target.dtype))
+def _copy(sources: Sequence[Ref], targets: Sequence[Ref]) -> None:
+    """The loads all come first, or each would wait behind the barriers that Mosaic puts around a store."""
+    loaded = [mosaic.load(source, mosaic.vector_layout(source.shape[-1])) for source in sources]
+    for x, target in zip(loaded, targets, strict=True):
+        mosaic.store(target, x.astype(target.dtype))

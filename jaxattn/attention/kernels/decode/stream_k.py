@@ -87,7 +87,7 @@ class Schedule:
     queries: int  # of a CTA
     columns: int  # its queries, padded for the tensor cores
     stored_queries: int  # one of those two
-    stored_tokens: int  # that its outputs are stored apart by, so that they need no transposing afterwards
+    stored_tokens: int  # that its queries and outputs are stored apart by, so that neither needs transposing
     channels: int  # of an output
     fixed_splits: int | None  # under batch_invariant, the most that a block can have
     splits: int  # the most that there can be

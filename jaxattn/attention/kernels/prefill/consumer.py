@@ -112,7 +112,7 @@ class Consumer(Queries):
         dots, info = pl.run_scoped(multiply_keys, plgpu.ACC(self.scores_shape, jnp.float32))
         if is_last:
             keys.release(nth)
-        scores, factor = self.scores(step, head, dots, q_scale * info.k_scale, info.has_pages)
+        scores, factor = self.scores(step, head, dots, q_scale * info.k_scale, info.missing)
         weights, softmax = self.update_softmax(scores, factor, info.v_scale, softmax)
         # This keeps the sum near the exponentials, so that the float32 weights need not outlive them.
         weights, softmax = lax.optimization_barrier((weights.astype(self.q_smem.dtype), softmax))

@@ -35,7 +35,7 @@ class StepInfo(NamedTuple):
 
     k_scale: jax.Array  # the common scales
     v_scale: jax.Array
-    has_pages: jax.Array  # 1 if all of the step's pages are valid
+    missing: jax.Array  # a bit for each strip whose page is invalid; a float, as the others are
 
     @classmethod
     def of(cls, tile_map: TileMap, tiles: Sequence[Tile], scales_smem: Sequence[Ref]) -> Self:
@@ -46,8 +46,9 @@ class StepInfo(NamedTuple):
             # A key of NaN must spoil only the queries that see it, so it has no part in the common scale.
             k_scale = _common_scale([jnp.where(x < jnp.inf, x, 0.0) for x in k_scales], is_present)
             v_scale = _common_scale(v_scales, is_present)
-        has_pages = (tile_map.cache.has_page(page) for tile in tiles for page in tile.pages)
-        return cls(k_scale, v_scale, functools.reduce(jnp.logical_and, has_pages).astype(jnp.float32))
+        pages = (page for tile in tiles for page in tile.pages)
+        missing = sum(jnp.where(tile_map.cache.has_page(page), 0.0, 2.0**i) for i, page in enumerate(pages))
+        return cls(k_scale, v_scale, jnp.float32(missing))
 
     def k_factors(self, scales: jax.Array) -> jax.Array:
         """What the keys with these scales are multiplied by."""

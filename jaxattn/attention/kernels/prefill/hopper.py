@@ -1,7 +1,8 @@
 """The Hopper prefill kernel, which is warp-specialised.
 
-A CTA (thread block) takes one query block for one or two query heads, and reads its keys in *steps* of one or two
-tiles. It has three warpgroups: a producer that loads and dequantises (producer.py), and two consumers (consumer.py).
+A CTA (thread block) takes one query block at a time, for one or two query heads, and reads its keys in *steps* of one
+or two tiles. It has three warpgroups: a producer that loads and dequantises (producer.py), and two consumers
+(consumer.py).
 """
 
 from collections.abc import Callable

@@ -104,7 +104,7 @@ class MmaCTA(Queries):
             scales = self.fetch(following, SCALES)
             q = plgpu.load(q_smem, layout=plgpu.Layout.MMA_LHS(q_smem.dtype))
             dots = plgpu.mma(mosaic.full(self.scores_shape, 0), q, _transposed(smem.k_smem))
-            scores, factor = self.scores(nth, head, dots, q_scale * info.k_scale, info.has_pages)
+            scores, factor = self.scores(nth, head, dots, q_scale * info.k_scale, info.missing)
             self.store_v(tile, v, info, scales_smem, smem.v_smem)
             self.store_scales(scales, next_scales_smem)
             k, later_pages = self.fetch(following, KEYS), self.pages(nth + 2)

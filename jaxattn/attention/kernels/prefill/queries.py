@@ -170,58 +170,61 @@ class Queries(abc.ABC):
         mosaic.store(results.lse.at[self.block, first_head + i, self.own], softmax.running_max + jnp.log2(total))
 
     def scores(
-        self, step: jax.Array, head: jax.Array, dots: jax.Array, dot_scale: jax.Array, has_pages: jax.Array
+        self, step: jax.Array, head: jax.Array, dots: jax.Array, dot_scale: jax.Array, missing: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Masked scores, and the positive factor for each row that turns them into base-2 logits.
 
         The factor is left to the softmax, where it joins the subtraction of the maximum in one fused multiply-add.
         """
-        gmem, tiles, count = self.gmem, self.tiles, self.step_tiles
-        nths = [step * count + i for i in range(count)]
-        slots = [tiles.first_slot(nth, self.plan) for nth in nths]
-
-        def positions() -> tuple[jax.Array, jax.Array]:
-            iota = _iota_within(step, self.rows)
-            keys = [tiles.positions_at(tiles.look_up(Cursor(self.block, nth)), iota, 1) for nth in nths]
-            return spread(self.positions(), self.scores_shape, 0), jnp.concatenate(keys, axis=1)
-
+        nths = [step * self.step_tiles + i for i in range(self.step_tiles)]
+        slots = [self.tiles.first_slot(nth, self.plan) for nth in nths]
         if self.has_score_modifier:
-            dot_offset = None if gmem.dot_offset is None else self.per_query(gmem.dot_offset.at[self.block, head])
-            slope = None if gmem.slopes is None else gmem.slopes[head]
-            bias = None if gmem.bias is None else jnp.concatenate([self.bias(head, slot) for slot in slots], axis=1)
-            logits = self.scoring.logits(scale_rows(dots, dot_scale), *positions(), dot_offset, slope, bias)
+            logits = self.logits(nths, slots, head, scale_rows(dots, dot_scale))
             return logits, mosaic.full((self.rows,), LOG2_E, PER_ROW)
 
-        def mask_each() -> jax.Array:
-            return jnp.where(self.scoring.visible(*positions()), dots, -jnp.inf)
-
-        def mask() -> jax.Array:
-            if self.scoring.sink_chunks(TILE):
-                return mask_each()
-            return lax.cond(has_pages > 0, lambda: self.mask_ends(dots, slots[0]), mask_each)
-
         # Nearly every step of a long prompt needs no mask.
-        is_unmasked = (self.unmasked_start <= slots[0]) & (slots[-1] + TILE <= self.unmasked_end) & (has_pages > 0)
-        scores = lax.cond(is_unmasked, lambda: dots, mask)
+        is_unmasked = (self.unmasked_start <= slots[0]) & (slots[-1] + TILE <= self.unmasked_end) & (missing == 0)
+        scores = lax.cond(is_unmasked, lambda: dots, lambda: self.mask(dots, slots, missing.astype(jnp.int32)))
         return scores, jnp.maximum(dot_scale * (abs(float(self.scoring.scale)) * LOG2_E), MIN_SCALE)
 
-    def mask_ends(self, dots: jax.Array, first_slot: jax.Array) -> jax.Array:
-        """Without sink tokens or a missing page, a query sees one range of slots, so each end takes one comparison."""
-        plan, query, shape = self.tiles.read_plan(self.block), self.positions(), (self.rows, 8)
-        has_window = self.scoring.sliding_window is not None
-        dropped = plan.dropped if has_window else 0
-        _, seen = self.scoring.keys_seen(query, plan.end + dropped)
-        end = jnp.minimum(seen.end, mosaic.signed(jnp.where(query != NOWHERE, plan.end + dropped, 0)))
+    def logits(self, nths: list[jax.Array], slots: list[jax.Array], head: jax.Array, dots: jax.Array) -> jax.Array:
+        gmem, tiles, iota = self.gmem, self.tiles, _iota_within(nths[0], self.rows)
+        keys = [tiles.positions_at(tiles.look_up(Cursor(self.block, nth), self.plan), iota, 1) for nth in nths]
+        positions = spread(self.positions(), self.scores_shape, 0), jnp.concatenate(keys, axis=1)
+        dot_offset = None if gmem.dot_offset is None else self.per_query(gmem.dot_offset.at[self.block, head])
+        slope = None if gmem.slopes is None else gmem.slopes[head]
+        bias = None if gmem.bias is None else jnp.concatenate([self.bias(head, slot) for slot in slots], axis=1)
+        return self.scoring.logits(dots, *positions, dot_offset, slope, bias)
 
-        def distance_to(position: jax.Array) -> jax.Array:
-            """From each of the step's first eight keys."""
-            return spread(position - (first_slot + dropped), shape, 0) - mosaic.iota(shape, 1)
+    def mask(self, dots: jax.Array, slots: list[jax.Array], missing: jax.Array) -> jax.Array:
+        """A query sees one range of a strip's slots, and any sink tokens. Each end takes one comparison for a dot."""
+        plan, query, strip = self.tiles.read_plan(self.block), self.positions(), self.format.strip
+        scoring, page_size, shape = self.scoring, self.tiles.cache.page_size, (self.rows, 8)
+        sinks, seen = scoring.keys_seen(query, plan.end)
+        seen_end = mosaic.signed(jnp.where(query == NOWHERE, 0, seen.end))
 
-        pieces, to_end = mosaic.split(dots, dots.shape[1] // 8, axis=1), distance_to(end)
-        pieces = [jnp.where(to_end > 8 * i, x, -jnp.inf) for i, x in enumerate(pieces)]
-        if has_window:
-            to_start = distance_to(seen.start)
-            pieces = [jnp.where(to_start > 8 * i, -jnp.inf, x) for i, x in enumerate(pieces)]
+        def mask_strip(dots: jax.Array, first_slot: jax.Array, is_missing: jax.Array) -> list[jax.Array]:
+            def distance_to(slot: jax.Array) -> jax.Array:
+                """From each of the strip's first eight keys."""
+                return spread(jnp.maximum(slot, 0) - first_slot, shape, 0) - mosaic.iota(shape, 1)
+
+            is_moved = first_slot >= scoring.sink_chunks(page_size) * page_size
+            dropped = jnp.where(is_moved, plan.dropped, 0) if scoring.sliding_window else 0
+            to_end = distance_to(jnp.minimum(seen_end - dropped, jnp.where(is_missing, 0, plan.end)))
+            to_start = distance_to(seen.start - dropped) if scoring.sliding_window else None
+            to_sinks_end = distance_to(sinks.end) if scoring.sink_chunks(1) else None
+
+            def mask_eight(x: jax.Array, offset: int) -> jax.Array:
+                if to_start is not None:
+                    before = -jnp.inf if to_sinks_end is None else jnp.where(offset < to_sinks_end, x, -jnp.inf)
+                    x = jnp.where(offset < to_start, before, x)
+                return jnp.where(offset < to_end, x, -jnp.inf)
+
+            return list(map(mask_eight, mosaic.split(dots, strip // 8, axis=1), range(0, strip, 8)))
+
+        starts = [slot + offset for slot in slots for offset in range(0, TILE, strip)]
+        strips = enumerate(zip(mosaic.split(dots, len(starts), axis=1), starts, strict=True))
+        pieces = [x for i, (part, start) in strips for x in mask_strip(part, start, missing >> i & 1 != 0)]
         return jnp.concatenate(pieces, axis=1)
 
     def update_softmax(
