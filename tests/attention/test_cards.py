@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxattn import Batch, KVCache
 from jaxattn.attention import backends
+from jaxattn.attention.kernels.prefill import queries
 from jaxattn.attention.scoring import Scoring
 from jaxattn.device import mosaic
 from jaxattn.nn import DecoderAttention
@@ -133,7 +134,23 @@ def test_the_positions_of_small_pages_stay_signed(kernel, q_len, monkeypatch):
 
     monkeypatch.setattr(Scoring, "visible", noting_sign)
     with as_if_on("H100"):
-        lowered_layers(implementation=kernel, q_len=q_len, head_dim=40, page_size=32, sliding_window=77)
+        options = {"sliding_window": 77, "logits_soft_cap": 30.0}
+        lowered_layers(implementation=kernel, q_len=q_len, head_dim=40, page_size=32, **options)
+    assert set(signs) == {True}
+
+
+@pytest.mark.parametrize("options", [{"sliding_window": 77, "num_sink_tokens": 3}, {"is_causal": False}])
+def test_the_ends_of_a_prompts_masks_stay_signed(options, monkeypatch):
+    signs = []
+
+    def noting_sign(x, *arguments):
+        if x.dtype == jnp.int32:
+            plgpu.inline_mgpu(arg_types=[mosaic.PER_ROW])(lambda context, x: signs.append(x.is_signed))(x)
+        return mosaic.spread(x, *arguments)
+
+    monkeypatch.setattr(queries, "spread", noting_sign)
+    with as_if_on("H100"):
+        lowered_layers(implementation="mosaic", q_len=128, head_dim=40, page_size=32, **options)
     assert set(signs) == {True}
 
 
