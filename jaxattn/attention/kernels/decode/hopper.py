@@ -30,6 +30,7 @@ from jaxattn.device import mosaic
 from jaxattn.device.mosaic import WGMMA, Ref
 
 STAGES = 2  # of the pipeline; on the H100, more are no faster on large batches and slower on small ones
+LARGE_BATCH = 128  # tokens, from which a CTA's start and end hardly count
 SMEM_BYTES = 224 * 1024  # of a multiprocessor, less what is reserved for its CTAs
 
 
@@ -60,8 +61,11 @@ class HopperCTA(DecodeCTA):
         # one strip, and more pay only in a large batch. Smaller copies need four, or as many as the registers allow.
         format, wanted, has_few_queries = footprint.format, 2, footprint.accumulators <= 1024
         is_small = footprint.tile_bytes < 16384 or format.strip < TILE
-        if has_few_queries and (is_small or (footprint.is_large and footprint.tile_bytes == 16384)):
-            is_plain = format.dtype == jnp.int8 and footprint.score_options <= 1 and not footprint.appends
+        # Appending counts as an option, and with small tiles as two.
+        is_plain = format.dtype == jnp.int8 and footprint.score_options + footprint.appends * (1 + is_small) <= 1
+        # It also lengthens a split's start and end, so more CTAs pay sooner.
+        is_large = footprint.tokens >= (LARGE_BATCH // 2 if is_plain and footprint.appends else LARGE_BATCH)
+        if has_few_queries and (is_small or (is_large and footprint.tile_bytes == 16384)):
             wanted = 4 if is_plain or (format.is_quantized and footprint.accumulators <= 512) else 3
         smem_bytes = STAGES * footprint.tile_bytes + 16 * footprint.accumulators + 8192  # an upper estimate
         return max(1, min(wanted, SMEM_BYTES // smem_bytes))

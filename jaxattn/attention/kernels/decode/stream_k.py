@@ -31,7 +31,6 @@ from jaxattn.packing import row_starts, token_layout
 # that a block has few partial results however wide the page table is.
 INVARIANT_ENDS = (8, *(factor << shift for shift in range(3, 24) for factor in (2, 3)))
 SPLIT_TILES = 3  # that a CTA could read in the time that it takes to start and finish a split
-LARGE_BATCH = 128  # tokens
 
 
 class Footprint(NamedTuple):
@@ -41,7 +40,7 @@ class Footprint(NamedTuple):
     columns: int
     score_options: int  # how many of a window, a score modifier, ALiBi, a bias, a tree and bundles are on
     appends: bool = False  # which takes about 20 more
-    is_large: bool = False  # whether the batch has so many tokens that a CTA's start and end hardly count
+    tokens: int = 1  # of the call
 
     @property
     def accumulators(self) -> int:
@@ -103,7 +102,7 @@ class Schedule:
         columns = pl.align_to(queries, kernel.column_multiple)
         arrays = (options.alibi_slopes, blocks.bias, blocks.tree_positions, blocks.tile_masks)
         score_options = options.scoring.has_modifier + sum(x is not None for x in (options.scoring.window, *arrays))
-        footprint = Footprint(cache.format, columns, score_options, appends, is_large=count * width >= LARGE_BATCH)
+        footprint = Footprint(cache.format, columns, score_options, appends, count * width)
         ctas = kernel.ctas_per_multiprocessor(footprint) * card.multiprocessors()
         max_tiles = pl.cdiv(blocks.page_table.shape[1] * cache.page_size, TILE)
         partitions = min(_aligned(max(1, ctas // heads), count), count * max_tiles)
