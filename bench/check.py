@@ -1,6 +1,6 @@
 """Checks the kernels on a Hopper GPU in about three minutes: their tests, and then their speed.
 
-Times are compared with bench/results/check.json, which may be from another machine, or with another checkout:
+Times are compared with the tables in bench/results, which may be from another machine, or with another checkout:
 
     git worktree add /tmp/before main && python -m bench.check --baseline /tmp/before
 """
@@ -38,9 +38,11 @@ def jobs() -> dict[str, turns.Job]:
 def recorded() -> dict[str, dict]:
     from bench.timing import read_results
 
-    record = read_results("check")
-    print(f"Recorded on an {record['card']}, under JAX {record['jax']}.")
-    return record["results"]["now"]
+    decoding, prompts = read_results("decode"), read_results("prefill")
+    print(f"Recorded on an {decoding['card']}, under JAX {decoding['jax']}.")
+    return {f"{shape}: {column}": decoding["results"][shape][column] for shape, column in DECODE_JOBS} | prompts[
+        "results"
+    ]
 
 
 def with_jaxattn_from(checkout: Path, job: turns.Job) -> object:
@@ -80,7 +82,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--baseline", type=Path, help="a checkout of another revision, to time in the same run")
     parser.add_argument("--no-tests", action="store_true", help="only compare the speed")
-    parser.add_argument("--record", action="store_true", help="keep these times for later checks")
     arguments = parser.parse_args()
     if not arguments.no_tests:
         command = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "16", "--dist", "worksteal"]
@@ -90,8 +91,6 @@ def main() -> None:
             raise SystemExit("The kernels' tests failed.")
     tolerance = BASELINE_TOLERANCE if arguments.baseline else RECORDED_TOLERANCE
     before, now = measure(arguments.baseline)
-    if arguments.record:
-        turns.lazily("bench.timing", "write_results", "check", {"before": before, "now": now})
     if not compare(before, now, tolerance):
         raise SystemExit(f"Some job failed, was wrong, or was more than {tolerance:.0%} slower.")
 

@@ -49,7 +49,7 @@ def compile_step(name: str, rows: int, prefill_tokens: int) -> dict[str, jax.sta
     capacity = sizing.capacity_for(model, Ladder((rows,), BULK_TOKENS), **sizes)
     flat, jitted = program.Flat.of(Sampling(model, None, None, False)), program.jitted(False)
     state = program.create_state.eval_shape(flat, capacity)
-    report = program.blank_report.eval_shape(flat, state.rows, state.pools)
+    report = program.blank_report.eval_shape(flat, state.rows, state.pools, steps=1)
     mask = jax.ShapeDtypeStruct((rows, mask_words(model.vocab_size)), jnp.int32)
     with absent("H100") as sharding:
 

@@ -1,4 +1,4 @@
-"""Decode attention for JAX: Pallas GPU kernels over a paged int8 KV cache."""
+"""Attention for LLMs in JAX: Pallas GPU kernels over a paged int8 KV cache, and an engine around them."""
 
 from jaxattn import models, nn, packing, step
 from jaxattn.attention import merge_attention, paged_attention
