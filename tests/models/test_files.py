@@ -36,8 +36,9 @@ class Hub:
 
     def __call__(self, request):
         path = request.url.path
+        name = path.rpartition("/")[2]
         if "/resolve/" in path:
-            self.asked.append(path.rpartition("/")[2])
+            self.asked.append(name)
         if self.is_down:
             raise httpx.ConnectError("no network")
         files = {file.name: file.read_bytes() for file in self.folder.iterdir()}
@@ -47,7 +48,7 @@ class Hub:
             return httpx.Response(200, json=listing)
         if "/resolve/" not in path:
             return httpx.Response(200, json={"id": NAME, "sha": COMMIT})
-        if (name := self.asked[-1]) in self.faults or name not in files:
+        if name in self.faults or name not in files:
             status, code = self.faults.get(name, (404, "EntryNotFound"))
             return httpx.Response(status, headers={"X-Error-Code": code})
         return httpx.Response(200, content=files[name], headers={"X-Repo-Commit": COMMIT, "ETag": ids[name]})
