@@ -40,9 +40,8 @@ def recorded() -> dict[str, dict]:
 
     decoding, prompts = read_results("decode"), read_results("prefill")
     print(f"Recorded on an {decoding['card']}, under JAX {decoding['jax']}.")
-    return {f"{shape}: {column}": decoding["results"][shape][column] for shape, column in DECODE_JOBS} | prompts[
-        "results"
-    ]
+    decoded = {f"{shape}: {column}": decoding["results"][shape][column] for shape, column in DECODE_JOBS}
+    return decoded | prompts["results"]
 
 
 def with_jaxattn_from(checkout: Path, job: turns.Job) -> object:

@@ -219,7 +219,7 @@ def _table(columns: tuple[jax.Array, ...]) -> jax.Array:
 
 
 def _containing(starts: jax.Array, index: jax.Array) -> jax.Array:
-    """`searchsorted`, less 1. XLA makes this one launch, and that two."""
+    """`searchsorted`, less 1. XLA gives that two launches, and at some sizes gives this only one."""
     return (starts[None] <= index[:, None]).sum(axis=1, dtype=jnp.int32) - 1
 
 
