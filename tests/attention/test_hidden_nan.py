@@ -41,8 +41,6 @@ def test_a_bias_hides_it_too(dtype):
     check("xla", 0, [1, 0, 1], dtype=dtype, bias=bias)
 
 
-# A row with NaN is never rescaled, so its other weights overflow, and the interpreter's NumPy remarks on that.
-@pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
 @pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16])
 def test_the_start_of_a_prompt_is_spared(prefill, dtype):
     check(prefill, 30, np.arange(37) >= 30, dtype=dtype)

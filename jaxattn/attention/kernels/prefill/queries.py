@@ -239,7 +239,7 @@ class Queries(abc.ABC):
         own_max = rows.partial_maxima(scores) * factor + (log_v_scale - LOG2_MAX_WEIGHT)
 
         def outgrows(step_max: jax.Array) -> jax.Array:
-            return step_max - softmax.running_max > HEADROOM
+            return ~(step_max - softmax.running_max <= HEADROOM)  # also for NaN, or the row's weights would overflow
 
         def rescaled() -> Softmax:
             step_max = rows.complete_maxima(own_max)
