@@ -33,14 +33,16 @@ def breakdown(work: Callable[[], object], top: int = 12) -> dict[str, object]:
 def summary(launches: list[tuple[float, float, str]], top: int) -> dict[str, object]:
     """From each launch's start and duration in nanoseconds, and its kernel."""
     seconds, counts, kinds = collections.Counter(), collections.Counter(), collections.Counter()
-    idle_ns, busy_until = 0, launches[0][0]
+    idle_ns, busy_until, own = 0, launches[0][0], []
     for start, duration, kernel in launches:
-        seconds[kernel] += duration / 1e9
+        # A kernel that is launched early waits for the one before it, which gets the time that they share.
+        own.append((kernel, max(start + duration - max(start, busy_until), 0) / 1e9))
+        seconds[kernel] += own[-1][1]
         counts[kernel] += 1
         idle_ns, busy_until = idle_ns + max(start - busy_until, 0), max(busy_until, start + duration)
     kind_of = {x: next(kind for kind, pattern in KINDS.items() if re.search(pattern, x, re.I)) for x in seconds}
-    for kind, run in itertools.groupby(launches, lambda launch: kind_of[launch[2]]):
-        durations = [duration / 1e9 for _, duration, _ in run]
+    for kind, run in itertools.groupby(own, lambda launch: kind_of[launch[0]]):
+        durations = [duration for _, duration in run]
         kinds["sampling" if kind == "other kernels" and len(durations) > STEP_LAUNCHES else kind] += sum(durations)
     kernels = [
         f"{total * 1e3:.1f} ms in {counts[kernel]} of {kernel[:70]}" for kernel, total in seconds.most_common(top)
