@@ -154,7 +154,7 @@ def dense_steps(model, batch, context):
             for old, y in zip(cache, new, strict=True)
         )
         attended = jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, implementation=implementation)
-        return block._add_mlp(x + block.attention.out(attended)), (k, v)
+        return block._after_attention(x, block.attention.out(attended)), (k, v)
 
     def steps(model, carry):
         def one(carry, _):
