@@ -1,6 +1,7 @@
 """Paged attention in plain JAX, for any device: an online softmax over a few pages at a time."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +44,21 @@ def attend(blocks: QueryBlocks, cache: KVCache, options: Options, dtype: DTypeLi
         return out.astype(dtype), lse
 
     # Taken one by one, a block meets the same shapes in every batch. That suits a CPU too: no row waits for another.
-    if options.batch_invariant:  # A loop that runs once is inlined, and must not then fuse with its neighbours.
-        return lax.map(lambda block: lax.optimization_barrier(one(lax.optimization_barrier(block))), blocks)
+    if options.batch_invariant:
+        return _map_apart(one, blocks)
     return lax.platform_dependent(blocks, cpu=lambda x: lax.map(one, x), default=jax.vmap(one))
+
+
+def _map_apart[T](function: Callable[[QueryBlocks], T], blocks: QueryBlocks) -> T:
+    """`lax.map`, with a body that compiles alike for any number of blocks.
+
+    XLA inlines a loop that runs once, and may then merge its Hadamard transforms with others. So a lone block is
+    followed by one that has no keys.
+    """
+    count, barrier = len(blocks.q), lax.optimization_barrier
+    if count == 1:
+        blocks = jax.tree.map(lambda x: jnp.concatenate([x, jnp.zeros_like(x)]), blocks)
+    return jax.tree.map(lambda x: x[:count], lax.map(lambda block: barrier(function(barrier(block))), blocks))
 
 
 def _attend_block(
