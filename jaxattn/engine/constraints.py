@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -69,12 +70,17 @@ class Grammars:
         matcher = _llguidance().LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only here, such as a grammar that nothing matches.
         if matcher.is_error():
-            raise ValueError(f"{name}={text!r:.60} cannot be used: {matcher.get_error():.500}")
+            # llguidance quotes the grammar that we made, and a place in it means something only if the user wrote it.
+            cause = re.split(r"\n +\d+ \| ", matcher.get_error())[0]
+            cause = cause if name == "grammar" else cause.removeprefix("at 1(8): ")
+            raise ValueError(f"{name}={text!r:.60} cannot be used: {cause:.500}")
         return matcher
 
 
 def _as_lark(name: str, text: str) -> str:
     if name == "regex":
+        if (len(text) - len(text.rstrip("\\"))) % 2:  # llguidance would drop it
+            raise ValueError(f"regex={text!r:.60} ends in a lone backslash; write two to match one")
         return f"start: /{_llguidance().regex_to_lark(text, '')}/"
     if name == "json_schema":
         schema = json.loads(text)

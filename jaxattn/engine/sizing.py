@@ -116,7 +116,7 @@ def capacity_for(model: Model, ladder: Ladder, *, max_length: int, **sizes: Any)
     if (batch := ladder.rows[-1]) * max_length > MAX_TOKENS:
         raise ValueError(
             f"{batch} rows of {max_length} tokens are more than {MAX_TOKENS} in all; "
-            "lower max_batch, max_length or max_new_tokens"
+            "lower max_batch or max_length, or in a call of generate max_new_tokens"
         )
     return _EngineCapacity(
         batch=batch,
@@ -153,6 +153,8 @@ class Budget:
 
     def fit_pages(self, capacity: Capacity) -> Capacity:
         """The capacity with as many pages as its rows can use and there is room for, unless it names a number."""
+        rows = f"max_batch={capacity.batch} or max_length={capacity.max_length}"
+        cause = rows if capacity.pages is None else f"pages={capacity.pages}, or else {rows}"
         if capacity.pages is None and self.bytes_for(capacity) > self.room:
             most = max(map(capacity.pool_pages, self.windows))
             pages = _largest(most, lambda n: self.bytes_for(dataclasses.replace(capacity, pages=n)) <= self.room)
@@ -162,7 +164,7 @@ class Budget:
         if (size := self.bytes_for(capacity)) > (free := self._placement.least(free_bytes)):
             raise ValueError(
                 f"the caches would take {size / 2**30:.1f} GiB, and the device has {free / 2**30:.1f} GiB free; "
-                "lower pages if you set it, or else max_batch or max_length"
+                f"lower {cause}"
             )
         return capacity
 

@@ -172,7 +172,7 @@ def test_the_default_length_is_the_context_or_what_the_pool_holds(monkeypatch):
     page_bytes = 64 * (32 + 16 + 2 * 4)  # padded keys and values, and scales
     assert 0.4 * 2**20 < capacity.pages * page_bytes < 0.7 * 2**20
     assert capacity.max_length == capacity.pages * 64 + 1
-    with pytest.raises(ValueError, match=r"the caches would take .* GiB free; lower pages"):
+    with pytest.raises(ValueError, match=r"the caches would take .* GiB free; lower pages=\d+, or"):
         Engine(TOY, pages=1000)
 
 
