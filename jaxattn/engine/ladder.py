@@ -10,8 +10,9 @@ import itertools
 import math
 from typing import NamedTuple, Self
 
-# Up to about 128 rows a step mostly reads the weights, so that rungs can be far apart. From there on they double.
-RUNGS = 16, 128, 256, 512, 1024, 2048
+# Up to about this many rows a step mostly reads the weights, so that rungs can be far apart. From there on they double.
+WEIGHT_BOUND_ROWS = 128
+RUNGS = 16, WEIGHT_BOUND_ROWS, 256, 512, 1024, 2048
 PREFILL_TOKENS = 512
 BULK_TOKENS = 8192  # Enough to hide a small model's launches, and the sampling of a whole batch.
 BURST_STEPS = 4  # A *burst* is several decoding steps in one call, which costs the host little more than one step.
@@ -57,7 +58,7 @@ class Ladder:
         rows = [rung for rung in RUNGS if rung * (4 if rung == RUNGS[0] else 2) <= batch]
         has_bulk = allow_bulk and batch * max_length >= 4 * BULK_TOKENS
         is_small = array_bytes < SMALL_ARRAY_BYTES
-        larger_burst_rows = RUNGS[1] if array_bytes < 4 * SMALL_ARRAY_BYTES else 0
+        larger_burst_rows = WEIGHT_BOUND_ROWS if array_bytes < 4 * SMALL_ARRAY_BYTES else 0
         return cls(
             rows=(*rows, batch),
             prefill_tokens=min(PREFILL_TOKENS, batch * max_length // 2),

@@ -16,7 +16,9 @@ _CALLS = {"jit", "remat2"}
 
 
 def decoding_copy[M](model: M, *, page_size: int, cache_dtype: Any) -> M:
-    """`model` with the conversions of its weights made now, and not in every step. It gives the same results.
+    """`model` with the conversions of its weights made now, and not in every step.
+
+    It gives the same results, except where XLA would have skipped such a rounding, as it may on a GPU.
 
     A weight is converted if all that `extend` and `logits` do with it is convert it to one narrower type, as any Flax
     layer does whose `dtype` is narrower than its `param_dtype`. The other weights are shared with `model`.

@@ -55,7 +55,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_through_score():
     reused = wide.generate(prompts, **options)
     assert sum(x.accepted for x in drafted) > 0
     assert sum(x.cached for x in reused) > sum(x.cached for x in expected) > 0
-    for completions in drafted, reused, *([engine(max_batch=4).generate(prompts, **options)] if ON_GPU else []):
+    for completions in drafted, reused, *([engine(max_batch=8).generate(prompts, **options)] if ON_GPU else []):
         assert bits(completions) == bits(expected)
         assert [x.sampler_logprobs for x in completions] == [x.sampler_logprobs for x in expected]
     wide.release()

@@ -129,7 +129,8 @@ def test_load_stores_one_type_and_computes_in_another(tmp_path):
     assert jax.eval_shape(decode, model, model.init_caches(pages=1, dtype=jnp.bfloat16))[0].dtype == jnp.bfloat16
 
 
-@jax.jit
+# On a GPU, XLA may skip the rounding of a weight that is widened again.
+@jax.jit(compiler_options={"xla_allow_excess_precision": False})
 def decode(model, caches):
     batch = Batch(np.int32([[0]]), np.int32([3]))
     hidden, _ = model.extend(np.int32([[5, 2, 7]]), caches, [batch] * len(caches))
