@@ -3,6 +3,7 @@
     python -m bench.formats [PART ...] [--tiny]
 
 Each part writes bench/results/formats_PART.json. The peer of "latent" needs `pip install torch flashinfer-python`.
+The targets are for an H100.
 """
 
 import argparse

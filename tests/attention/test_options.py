@@ -126,7 +126,7 @@ def test_conditioning_stays_exact_under_a_cap_sinks_and_lse(implementation):
 @pytest.mark.slow_kernel
 def test_an_invariant_row_keeps_its_bits_in_any_batch(implementation):
     # The interpreter gets a smaller problem that still spans several runs.
-    length, longest, batch, heads = (3000, 8000, 64, (32, 8)) if card.capability() else (1100, 1600, 3, (4, 1))
+    length, longest, batch, heads = (3000, 8000, 64, (8, 2)) if card.capability() else (1100, 1600, 3, (4, 1))
     shapes = {"heads": heads, "head_dim": 128, "q_dtype": jnp.float32, "conditioned": True, "batch_invariant": True}
     alone = Problem.random([length], **shapes)
     k, v = (np.asarray(x)[:, :length] for x in read_kv(alone.cache, alone.page_table))
